@@ -1,0 +1,33 @@
+"""Numbers in the containers that users hold them in."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+
+def as_floats(values: Any, what: str) -> Tensor:
+    """`values` as a floating tensor that keeps their precision, with NaN where one is missing."""
+    if isinstance(values, Tensor):
+        if values.is_complex():
+            raise ValueError(f"{what} must be real, not complex")
+        return values if values.is_floating_point() else values.double()
+    try:
+        if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor):
+            return as_floats(torch.stack([torch.as_tensor(v) for v in values]), what)
+        array = np.ma.asarray(values if isinstance(values, list | tuple) else np.asanyarray(values))
+        if array.dtype.kind in "cmM":
+            raise TypeError(f"found {array.dtype}")
+        if array.dtype == object:
+            array = np.ma.where(pd.isna(array.data), np.nan, array)
+        array = array.astype(np.float32 if array.dtype == np.float32 else np.float64, order="C")
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{what} must be real numbers in rows of one length: {error}") from None
+    return torch.from_numpy(array.filled(np.nan))
+
+
+def first_index(mask: Tensor) -> tuple[int, ...]:
+    """Where `mask` is first true, for error messages."""
+    return tuple(mask.nonzero()[0].tolist())

@@ -1,0 +1,1 @@
+"""Pyro distributions over functions, and their files."""

@@ -1,0 +1,110 @@
+"""The learned prior."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from os import PathLike
+from typing import Any
+
+import torch
+from pyro.distributions import TransformedDistribution
+from torch import Tensor
+
+from pyro_opflow.distributions import storage
+from pyro_opflow.distributions.matern import MaternGP
+from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.flow.layers import Layer, Whiten
+from pyro_opflow.flow.transform import OpFlowTransform
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """Mean log densities, in nats per function, of the examples that `fit` held out."""
+
+    flow: float
+    gaussian: float
+    gain_error: float
+    trained_on: int
+    held_out: int
+
+    @property
+    def gain(self) -> float:
+        return self.flow - self.gaussian
+
+    def __str__(self) -> str:
+        return (
+            f"Log density of {self.held_out} held-out functions: flow {self.flow:.1f}, best "
+            f"Gaussian {self.gaussian:.1f} (a gain of {self.gain:.1f} ± {self.gain_error:.1f} nats)"
+        )
+
+
+class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
+    """A `MaternGP` pushed through an `OpFlowTransform`. `fit` and `load` make one.
+
+    :ivar transform: The flow, a module that holds all the weights.
+    :ivar report: What the flow gained over a Gaussian, as measured by `fit`.
+    """
+
+    base_dist: MaternGP
+
+    def __init__(
+        self, latent: MaternGP, transform: OpFlowTransform, report: FitReport | None = None
+    ) -> None:
+        TransformedDistribution.__init__(self, latent, [transform])
+        self.transform, self.report = transform, report
+        self.grid, self.channels = latent.grid, latent.channels
+        self.dtype, self.device = latent.dtype, latent.device
+
+    # The flow's first layer undoes the latent process's colouring, so both are skipped.
+
+    def from_white(self, white: Tensor) -> Tensor:
+        return self.transform.push(white, start=1)
+
+    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self.transform.pull(value, start=1)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> OpFlow:
+        return OpFlow(self.base_dist.expand(batch_shape), self.transform, self.report)
+
+    def to(self, *args: Any, **kwargs: Any) -> OpFlow:
+        """A copy on another device or in another dtype; the arguments are `Tensor.to`'s."""
+        like = self.base_dist.loc.to(*args, **kwargs)
+        latent = MaternGP(self.grid, **self._latent(), dtype=like.dtype, device=like.device)
+        transform = copy.deepcopy(self.transform).to(like)
+        transform.layers[0].factor = latent.factor
+        return OpFlow(latent, transform, self.report).expand(self.batch_shape)
+
+    def save(self, path: str | PathLike) -> None:
+        """Write the prior to one file. An existing file survives a failed write."""
+        contents = {
+            "grid": self.grid,
+            "latent": self._latent(),
+            "layers": list(self.transform.layers)[1:],
+            "dtype": self.dtype,
+            "report": self.report and asdict(self.report),
+        }
+        storage.write(path, contents)
+
+    def _latent(self) -> dict[str, Any]:
+        latent = self.base_dist
+        return {"lengthscale": latent.lengthscale, "nu": latent.nu, "channels": self.channels}
+
+    def __repr__(self) -> str:
+        return f"OpFlow({self.grid}, {self.transform})"
+
+
+def assemble(latent: MaternGP, layers: Sequence[Layer], report: FitReport | None) -> OpFlow:
+    """The frozen prior whose flow whitens `latent` and then applies `layers`."""
+    whiten = Whiten(latent.factor, len(latent.channels or [0]))
+    transform = OpFlowTransform(latent.event_shape, [whiten, *layers])
+    return OpFlow(latent, transform.to(latent.loc).requires_grad_(False), report)
+
+
+def load(path: str | PathLike) -> OpFlow:
+    """Read a prior that `OpFlow.save` wrote, onto the CPU. No code in the file is run."""
+    contents = storage.read(path)
+    latent = MaternGP(contents["grid"], **contents["latent"], dtype=contents["dtype"])
+    report = contents["report"] and FitReport(**contents["report"])
+    return assemble(latent, contents["layers"], report)

@@ -1,0 +1,100 @@
+"""What all priors over functions share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.arrays import as_floats
+from pyro_opflow.domain.grid import Grid
+from pyro_opflow.domain.interpolation import is_mapped, stencil
+
+MAX_VALUES = 4096  # Covariances are dense: memory grows with its square, and time with its cube.
+
+
+class FunctionPrior:
+    """A distribution over functions on `grid`, as an invertible map of white noise."""
+
+    grid: Grid
+    channels: tuple[str | int, ...] | None
+    dtype: torch.dtype
+    device: torch.device
+    batch_shape: torch.Size
+    event_shape: torch.Size
+
+    def from_white(self, white: Tensor) -> Tensor:
+        """The function that standard normal noise of the same shape stands for."""
+        raise NotImplementedError
+
+    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse of `from_white`, and its log-determinant."""
+        raise NotImplementedError
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = (*sample_shape, *self.batch_shape, *self.event_shape)
+        return self.from_white(torch.randn(shape, dtype=self.dtype, device=self.device))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        with torch.no_grad():
+            return self.rsample(sample_shape)
+
+    def log_prob(self, value: Any) -> Tensor:
+        """The exact log density of the values on the grid."""
+        value = self._function(value).to(self.device, self.dtype)
+        if self._validate_args:  # type: ignore[attr-defined]
+            self._validate_sample(value)  # type: ignore[attr-defined]
+        white, log_det = self.to_white(value)
+        density = log_det + white_log_prob(white, len(self.event_shape))
+        return density.expand(torch.broadcast_shapes(density.shape, self.batch_shape))
+
+    def at(self, u: Any, x: Any, index: Any = None) -> Tensor:
+        """`u` interpolated linearly at the points `x`; differentiable in both.
+
+        :param u: ``(..., *event_shape)``.
+        :param x: ``(m,)`` on a line, else ``(m, axes)``.
+        :param index: ``(m,)``. With it, `u` is ``(..., functions, *event_shape)`` and point i is
+            read from function ``index[i]``.
+        :return: ``(..., m)``, or ``(..., channels, m)``.
+        """
+        flat = self._function(u).flatten(-self.grid.ndim)
+        corners, weights = stencil(self.grid, x, flat.device)
+        if index is not None:
+            plate = -2 if self.channels is None else -3
+            if flat.ndim < -plate:
+                raise ValueError("index= needs a plate of functions, but u is a single one")
+            index = _checked_index(index, corners.shape[1], flat.shape[plate]).to(flat.device)
+            corners = corners + index * self.grid.size
+            flat = flat.movedim(plate, -2).flatten(-2)
+        around = flat.gather(-1, corners.flatten().expand(*flat.shape[:-1], -1))
+        return (around.unflatten(-1, corners.shape) * weights.to(flat.dtype)).sum(-2)
+
+    def _function(self, values: Any) -> Tensor:
+        values = as_floats(values, "a function")
+        if values.shape[-len(self.event_shape) :] != self.event_shape:
+            raise ValueError(
+                f"a function of this prior has shape {tuple(self.event_shape)}, "
+                f"but the values have shape {tuple(values.shape)}"
+            )
+        return values
+
+
+def white_log_prob(white: Tensor, event_dims: int = 1) -> Tensor:
+    return -0.5 * (white.square() + math.log(2 * math.pi)).flatten(-event_dims).sum(-1)
+
+
+def check_size(count: int) -> None:
+    if count > MAX_VALUES:
+        raise ValueError(
+            f"a function has {count:,} values, and the limit is {MAX_VALUES:,}: use a coarser grid"
+        )
+
+
+def _checked_index(index: Any, points: int, functions: int) -> Tensor:
+    index = index if isinstance(index, Tensor) else as_floats(index, "index")
+    if index.shape != (points,):
+        raise ValueError(f"index must have shape ({points},), like x, not {tuple(index.shape)}")
+    if not is_mapped(index) and not ((index >= 0) & (index < functions) & (index % 1 == 0)).all():
+        raise ValueError(f"index must hold whole numbers from 0 to {functions - 1}")
+    return index.long()

@@ -1,0 +1,1 @@
+"""Where functions live: grids, interpolation, kernels and the coarse-to-fine order."""

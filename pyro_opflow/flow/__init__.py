@@ -1,0 +1,1 @@
+"""The invertible layers from a latent function to data."""

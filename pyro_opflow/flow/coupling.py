@@ -1,0 +1,35 @@
+"""The coupling layer."""
+
+from torch import Tensor, nn
+
+from pyro_opflow.flow.bijections import bend, unbend
+from pyro_opflow.flow.layers import Layer
+
+
+class Coupling(Layer):
+    """Bends the values at `target` by amounts that depend on the values at `source`.
+
+    The two sets of positions are the partition. `conditioner` maps ``(..., source)`` to the
+    bijection's knobs, ``(..., target, knob)``.
+    """
+
+    source: Tensor
+    target: Tensor
+
+    def __init__(self, source: Tensor, target: Tensor, conditioner: nn.Module) -> None:
+        super().__init__()
+        self.register_buffer("source", source)
+        self.register_buffer("target", target)
+        self.conditioner = conditioner
+
+    def forward(self, x: Tensor) -> Tensor:
+        source, target = self._positions(x)
+        return x.scatter(-1, target, bend(x.gather(-1, target), self.conditioner(x.gather(-1, source))))
+
+    def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        source, target = self._positions(y)
+        x, log_slopes = unbend(y.gather(-1, target), self.conditioner(y.gather(-1, source)))
+        return y.scatter(-1, target, x), log_slopes.sum(-1)
+
+    def _positions(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return self.source.expand(*x.shape[:-1], -1), self.target.expand(*x.shape[:-1], -1)

@@ -1,0 +1,1 @@
+"""The population Langevin sampler, and its bridge to Pyro models."""

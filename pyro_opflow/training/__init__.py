@@ -1,0 +1,1 @@
+"""From example functions to the layers of a flow."""

@@ -1,0 +1,143 @@
+"""Users' example functions, checked and brought to one form."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyro_opflow.arrays import as_floats, first_index
+from pyro_opflow.distributions.prior import check_size
+from pyro_opflow.domain.grid import Grid
+
+MIN_EXAMPLES = 10
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.15, 3000
+
+Channels = tuple[str | int, ...] | None
+
+
+@dataclass(frozen=True)
+class Examples:
+    values: Tensor  # (function, channels * points)
+    grid: Grid
+    channels: Channels
+
+    @property
+    def channel_count(self) -> int:
+        return len(self.channels or [0])
+
+    @property
+    def sites(self) -> Tensor:
+        """The channel and the position in the unit cube of each value."""
+        points = self.grid.unit_points.repeat(self.channel_count, 1)
+        channel = torch.arange(self.channel_count).repeat_interleave(self.grid.size)
+        return torch.column_stack([channel, points]).to(self.values.device)
+
+
+def read_examples(data: Any, grid: Grid | None) -> Examples:
+    if grid is not None and not isinstance(grid, Grid):
+        raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
+    channels = None
+    if isinstance(data, pd.DataFrame):
+        data = _from_table(data)
+    if isinstance(data, xr.Dataset):
+        data = data.to_dataarray("channel").transpose(next(iter(data.values())).dims[0], ...)
+    if isinstance(data, xr.DataArray) and data.ndim > 1:
+        data, grid, channels = _from_labelled(data, grid)
+    values = as_floats(data, "data").detach()
+    grid = grid or _implied_grid(values.shape)
+    if values.shape[-grid.ndim :] != grid.shape or values.ndim - grid.ndim not in (1, 2):
+        raise ValueError(
+            f"data on this grid must have shape (n, {str(grid.shape)[1:-1].rstrip(',')}), with "
+            f"any channels after n, not {tuple(values.shape)}"
+        )
+    if values.ndim - grid.ndim == 2:
+        channels = channels or tuple(range(values.shape[1]))
+    check_size(values.shape[1:].numel())
+    return Examples(_complete(values).flatten(1), grid, channels)
+
+
+def hold_out(values: Tensor) -> Tensor:
+    """A random mask over the examples. Copies stay together, so that validation does not leak."""
+    kinds, kind = values.unique(dim=0, return_inverse=True)
+    if len(kinds) < MIN_EXAMPLES:
+        raise ValueError(f"fit needs at least {MIN_EXAMPLES} different examples, not {len(kinds)}")
+    count = min(round(HELD_OUT_SHARE * len(kinds)), MAX_HELD_OUT)
+    return (torch.randperm(len(kinds), device=values.device) < count)[kind]
+
+
+def _from_table(table: pd.DataFrame) -> xr.DataArray:
+    """One function a row. Column labels are coordinates, if they can be read as numbers or times."""
+    columns = [as_floats(table.iloc[:, i], f"column {n!r}") for i, n in enumerate(table.columns)]
+    name, labels = table.columns.name or "x", table.columns.to_numpy()
+    if pd.api.types.infer_dtype(labels) == "string":
+        numbers = pd.to_numeric(labels, errors="coerce")
+        labels = labels if np.isnan(numbers).any() else numbers
+    return xr.DataArray(torch.stack(columns, 1).numpy(), {name: labels}, ("function", name))
+
+
+def _from_labelled(data: xr.DataArray, grid: Grid | None) -> tuple[np.ndarray, Grid, Channels]:
+    """The first dimension counts functions. One with text labels, or "channel", is channels."""
+    first, *dims = data.dims
+
+    def is_text(dim: Any) -> bool:
+        return pd.api.types.infer_dtype(data[dim].values) == "string"
+
+    if grid is not None and set(grid.names) <= set(dims):
+        axes = list(grid.names)
+    elif grid is not None:
+        axes = dims[-grid.ndim :]
+    else:
+        axes = [dim for dim in dims if dim != "channel" and not is_text(dim)]
+    others = [dim for dim in dims if dim not in axes]
+    unlabelled = len(axes) > 1 and not all(dim in data.coords for dim in axes) and not others
+    if not axes or len(others) > 1 or (grid is None and unlabelled):
+        raise ValueError(
+            f"cannot tell the axes from {dims}: an axis needs numbers or times as labels. "
+            "Label them so, or pass grid="
+        )
+    if grid is None:
+        data = data.sortby([dim for dim in axes if _is_shuffled(data[dim].to_index())])
+        grid = Grid.from_coords(*(data[dim].values for dim in axes), names=axes)
+    labels = data[others[0]].values.tolist() if others else []
+    channels = tuple(label if isinstance(label, int) else str(label) for label in labels)
+    if len(set(channels)) < len(channels):
+        raise ValueError(f"the channels need different labels, not {channels}")
+    return data.transpose(first, *others, *axes).values, grid, channels or None
+
+
+def _is_shuffled(labels: pd.Index) -> bool:
+    return not (labels.is_monotonic_increasing or labels.is_monotonic_decreasing)
+
+
+def _implied_grid(shape: torch.Size) -> Grid:
+    if len(shape) < 2:
+        raise ValueError(f"data must be (n, *function shape), not {tuple(shape)}")
+    if len(shape) > 2:
+        raise ValueError(
+            f"cannot tell channels from axes in data of shape {tuple(shape)}: pass "
+            f"grid=Grid({tuple(shape[1:])}) for one channel, or grid=Grid({tuple(shape[2:])}) "
+            f"for {shape[1]}"
+        )
+    return Grid(shape[1])
+
+
+def _complete(values: Tensor) -> Tensor:
+    if values.isinf().any():
+        raise ValueError(f"data hold an infinite value, first at {first_index(values.isinf())}")
+    missing = values.isnan()
+    empty = missing.flatten(1).all(1)
+    missing[empty] = False
+    if missing.any():
+        raise ValueError(
+            f"data have gaps (NaN), first at {first_index(missing)}, and fit needs complete "
+            f"functions: fill or drop the {int(missing.flatten(1).any(1).sum())} that have them"
+        )
+    if empty.any():
+        warnings.warn(f"left out {int(empty.sum())} examples that hold no value", stacklevel=4)
+        return values[~empty]
+    return values

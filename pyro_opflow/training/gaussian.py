@@ -1,0 +1,85 @@
+"""The best Gaussian for a set of functions, from which the flow starts."""
+
+import math
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from pyro_opflow.domain.kernels import SMOOTHNESSES, matern
+from pyro_opflow.domain.ordering import levels
+
+SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)
+FOLDS, ENOUGH_VALIDATION = 5, 200_000  # Folds stop once they have scored this many values.
+KERNEL_POINTS = 96
+
+
+def covariance_of(values: Tensor) -> Tensor:
+    mean = values.mean(0, dtype=torch.float64)
+    return sum((b - mean).T @ (b - mean) for b in values.split(2048)) / (len(values) - 1)  # type: ignore[return-value]
+
+
+def smooth_covariance(covariance: Tensor, sites: Tensor) -> Tensor:
+    """Independent channels with the data's variances and the likeliest Matérn correlation."""
+    smooth, scale = torch.zeros_like(covariance), covariance.diagonal().sqrt()
+    for channel in sites[:, 0].unique():
+        index = (sites[:, 0] == channel).nonzero()[:, 0]
+        block, scales = (index[:, None], index), scale[index, None] * scale[index]
+        smooth[block] = scales * _likeliest_matern(covariance[block] / scales, sites[index, 1:])
+    return smooth
+
+
+def _likeliest_matern(correlation: Tensor, points: Tensor) -> Tensor:
+    # The coarsest points show the range, and a patch of neighbours shows the smoothness.
+    patch = (points - points[0]).norm(dim=1).argsort()[:KERNEL_POINTS]
+    subset = torch.cat([torch.arange(len(patch)).to(patch), patch]).unique()
+    seen, near = correlation[subset][:, subset].cpu(), points[subset].cpu()
+
+    def kernel(logs: Tensor, nu: float, points: Tensor) -> Tensor:
+        nugget, eye = logs[-1].exp(), torch.eye(len(points)).to(points)
+        return (matern(points, logs[:-1].exp(), nu) + nugget * eye) / (1 + nugget)
+
+    def loss(settings: np.ndarray, nu: float) -> tuple[float, np.ndarray]:
+        logs = torch.tensor(settings, requires_grad=True)
+        tril = torch.linalg.cholesky(kernel(logs, nu, near))
+        value = torch.cholesky_solve(seen, tril).trace() / 2 + tril.diagonal().log().sum()
+        return value.item() / len(seen), torch.autograd.grad(value / len(seen), logs)[0].numpy()
+
+    axes = points.shape[1]
+    start, bounds = [math.log(0.2)] * axes + [-6.0], [(-8.0, 3.0)] * axes + [(-20.0, 5.0)]
+    fits = {nu: minimize(loss, start, (nu,), "SLSQP", jac=True, bounds=bounds) for nu in SMOOTHNESSES}
+    nu = min(fits, key=lambda nu: fits[nu].fun)
+    return kernel(torch.tensor(fits[nu].x).to(points), nu, points)
+
+
+def best_factor(values: Tensor, sites: Tensor, noise: Tensor) -> Tensor:
+    """The Cholesky factor for `values` plus white `noise`; columns are in coarse-to-fine order.
+
+    Each level's distribution given the coarser ones comes from the sample covariance, shrunk
+    toward a smooth one by cross-validation. Few examples settle the coarse levels, while the
+    fine ones, with many more coefficients, lean on the kernel.
+    """
+    size, ridge = values.shape[1], noise.double().square().diag()
+    covariance = covariance_of(values) + ridge
+    smooth = smooth_covariance(covariance, sites)
+    losses = covariance.new_zeros(len(SHRINKAGES), size)
+    fold = torch.randperm(len(values), device=values.device) % FOLDS
+    for number in range(min(FOLDS, math.ceil(ENOUGH_VALIDATION * FOLDS / values.numel()))):
+        learning, unseen = values[fold != number], values[fold == number][:4000]
+        own = covariance_of(learning) + ridge
+        unseen = unseen.double() - learning.mean(0) + noise * torch.randn_like(unseen)
+        for row, shrinkage in zip(losses, SHRINKAGES, strict=True):
+            tril = torch.linalg.cholesky(own.lerp(smooth, shrinkage))
+            white = torch.linalg.solve_triangular(tril, unseen.T, upper=False)
+            row += white.square().mean(1) / 2 + tril.diagonal().log()
+
+    # Row i of the inverse factor is the conditional distribution of value i.
+    inverse, eye = torch.zeros_like(covariance), torch.eye(size).to(covariance)
+    for level in levels(size):
+        shrinkage, seen = SHRINKAGES[int(losses[:, level].sum(1).argmin())], slice(level.stop)
+        tril = torch.linalg.cholesky(covariance[seen, seen].lerp(smooth[seen, seen], shrinkage))
+        inverse[level, seen] = torch.linalg.solve_triangular(
+            tril, eye[level, seen], upper=False, left=False
+        )
+    return torch.linalg.solve_triangular(inverse, eye, upper=False)

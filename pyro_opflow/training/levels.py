@@ -1,0 +1,94 @@
+"""One coupling for each level of the coarse-to-fine order.
+
+Given the Gaussian, the log density is a sum over levels that share no weights. So each level is
+trained alone and stops in its own time, and one that learns nothing is left out.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from pyro_opflow.flow.bijections import knob_count
+from pyro_opflow.flow.coupling import Coupling
+from pyro_opflow.flow.factor import DenseFactor
+from pyro_opflow.flow.operator import FEATURES, LevelConditioner, NeuralOperator, Unconditional
+from pyro_opflow.training.loop import descend
+
+WIDTH, MODES = 32, 12
+SPLINE_VALUES, BINS = 16, 8
+MAX_STEPS = 1200
+VALUES_PER_BATCH, VALUES_PER_CHECK = 4096, 100_000
+TOLERANCE = 3e-4  # nats per value
+
+
+@dataclass(frozen=True)
+class Course:
+    """What the levels learn from. All columns are in coarse-to-fine order."""
+
+    training: Tensor
+    held_out: Tensor
+    noise: Tensor
+    sites: Tensor
+    factor: DenseFactor
+
+    def learn(self, level: slice) -> Coupling | None:
+        """The level's coupling, if it beats the Gaussian on held-out functions."""
+        count, factor = level.stop - level.start, self.factor.leading(level.stop)
+
+        def innovations(values: Tensor) -> Tensor:
+            values = values[..., : level.stop]
+            return factor.whiten(values + self.noise[: level.stop] * torch.randn_like(values))
+
+        def batches() -> Iterator[Tensor]:
+            size = min(max(VALUES_PER_BATCH // count, 16), 512, max(64, len(self.training) // 8))
+            while True:
+                rows = torch.randint(len(self.training), (16, size), device=self.training.device)
+                yield from innovations(self.training[:, : level.stop][rows])
+
+        def gains(coupling: nn.Module, batch: Tensor) -> Tensor:
+            white, log_det = cast(Coupling, coupling).inverse(batch)
+            return (log_det + (batch[:, level] ** 2 - white[:, level] ** 2).sum(1) / 2) / count
+
+        # A small held-out set is seen several times over, each time with other noise.
+        held_out = self.held_out[: max(200, VALUES_PER_CHECK // count)]
+        unseen = innovations(held_out.expand(max(1, min(4, 600 // len(held_out))), -1, -1))
+
+        @torch.no_grad()
+        def unseen_gains(coupling: nn.Module) -> Tensor:
+            return gains(coupling, unseen.flatten(0, 1)).reshape(len(unseen), -1).mean(0)
+
+        coupling = self._coupling(level)
+        descend(
+            coupling,
+            lambda module, batch: -gains(module, batch).mean(),
+            batches(),
+            lambda module: -unseen_gains(module).mean().item(),
+            MAX_STEPS,
+            TOLERANCE,
+        )
+        gain = unseen_gains(coupling)
+        return coupling if gain.mean() > max(gain.std() / len(gain) ** 0.5, TOLERANCE) else None
+
+    def _coupling(self, level: slice) -> Coupling:
+        bins, coarser = BINS if level.stop <= SPLINE_VALUES else 0, slice(level.start)
+        conditioner: nn.Module = Unconditional(bins)
+        if level.start:
+            several_channels = bool(self.sites[:, 0].any())
+            neighbours = 2 * self.sites.shape[1] * (1 + several_channels)
+            operator = NeuralOperator(
+                self.sites[coarser],
+                self.sites[level],
+                FEATURES,
+                knob_count(bins),
+                WIDTH,
+                MODES,
+                neighbours,
+            )
+            span = torch.stack(self.training[:, coarser].aminmax(dim=0))
+            span += 3 * torch.stack([-self.noise[coarser], self.noise[coarser]])
+            conditioner = LevelConditioner(self.factor.leading(level.start), span, operator)
+        positions = torch.arange(level.stop)
+        return Coupling(positions[coarser], positions[level], conditioner).to(self.training)
