@@ -1,0 +1,47 @@
+"""Whitened coordinates for Pyro's own inference algorithms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro import poutine
+from pyro.infer.reparam.reparam import Reparam
+
+from pyro_opflow.distributions.prior import FunctionPrior
+
+
+def whiten(model: Callable[..., Any]) -> Callable[..., Any]:
+    """`model` with each function prior drawn as white noise, in which NUTS and autoguides mix.
+
+    A site ``"u"`` becomes a latent ``"u_white"`` and a deterministic ``"u"``. To get the
+    functions, pass the draws to `Predictive` with the whitened model.
+    """
+    return poutine.reparam(model, config=_choose)
+
+
+def _choose(site: Any) -> Reparam | None:
+    return _White() if _prior_of(site["fn"]) and not site["is_observed"] else None
+
+
+def _prior_of(fn: Any) -> FunctionPrior | None:
+    while isinstance(fn, torch.distributions.Independent):
+        fn = fn.base_dist
+    return fn if isinstance(fn, FunctionPrior) else None
+
+
+class _White(Reparam):
+    def apply(self, msg: Any) -> Any:
+        fn, value, prior = msg["fn"], msg["value"], _prior_of(msg["fn"])
+        assert prior is not None
+        zeros = torch.zeros(fn.shape(), dtype=prior.dtype, device=prior.device)
+        white = pyro.sample(
+            f"{msg['name']}_white",
+            dist.Normal(zeros, 1).to_event(fn.event_dim),
+            obs=None if value is None else prior.to_white(value)[0],
+            infer={"is_observed": msg["is_observed"]},  # An initial value is not an observation.
+        )
+        value = prior.from_white(white)
+        delta = dist.Delta(value, event_dim=fn.event_dim).mask(False)
+        return {"fn": delta, "value": value, "is_observed": True}

@@ -1,0 +1,225 @@
+"""A survey of a Pyro model: its sites, and where each lies in a walker's coordinates."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.distributions import Delta, Unit, constraints
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import biject_to
+
+from pyro_opflow.arrays import first_index
+from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.inference.scoring import innermost, score
+from pyro_opflow.seeding import seeded
+
+RUNS, MAX_RUNS, DRAWS_PER_RUN = 6, 100, 64
+
+
+class ModelError(ValueError):
+    """The model cannot be sampled as it is written."""
+
+
+# Any other exception means that the model has no value at that point, as when a solver fails.
+MISTAKES = (ModelError, AttributeError, ImportError, LookupError, MemoryError, NameError, TypeError)
+
+
+@dataclass(frozen=True)
+class Site:
+    """What results need to know of a site. `plates` maps a dimension of `value` to its plate."""
+
+    value: Tensor
+    plates: dict[int, str]
+    prior: FunctionPrior | None
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A site's unconstrained value is ``loc + scale * coordinates[index]``."""
+
+    index: Tensor
+    loc: Tensor
+    scale: Tensor
+
+
+@dataclass
+class Survey:
+    """
+    :ivar kept: The sites whose draws are kept: latent and deterministic ones.
+    :ivar subsampled: Each subsampled plate's size and subsample size.
+    :ivar blocks: Coordinates that belong together, as ``(plate element, coordinate)`` indices.
+    """
+
+    latents: dict[str, Latent] = field(default_factory=dict)
+    kept: dict[str, Site] = field(default_factory=dict)
+    observed: dict[str, Site] = field(default_factory=dict)
+    subsampled: dict[str, tuple[int, int]] = field(default_factory=dict)
+    blocks: list[Tensor] = field(default_factory=list)
+
+    @property
+    def size(self) -> int:
+        return sum(latent.index.numel() for latent in self.latents.values())
+
+    def split(self, record: Tensor) -> dict[str, Tensor]:
+        """A draw's record, or anything laid out like one, in the shapes of the kept sites."""
+        parts = record.split([site.value.numel() for site in self.kept.values()], -1)
+        return {
+            name: part.reshape((*part.shape[:-1], *site.value.shape))
+            for (name, site), part in zip(self.kept.items(), parts, strict=True)
+        }
+
+    def unpack(self, record: Tensor) -> dict[str, Tensor]:
+        """The kept sites' values."""
+        return {n: part.to(self.kept[n].value.dtype) for n, part in self.split(record).items()}
+
+    def locate(self, place: int) -> tuple[str, tuple[int, ...]]:
+        """The site and the index within it of a place in the record."""
+        marks = torch.arange(sum(site.value.numel() for site in self.kept.values())) == place
+        return next((n, first_index(part)) for n, part in self.split(marks).items() if part.any())
+
+
+def survey(model: Callable[[], Any]) -> Survey:
+    """Run the model a few times from its prior, with validation on."""
+    scout, found, successes = _Scout(), None, 0
+    with seeded(0), torch.no_grad(), pyro.validation_enabled(True), poutine.block():
+        for attempt in range(MAX_RUNS):
+            scout.survey = Survey()
+            try:
+                with scout:
+                    model()
+            except MISTAKES:
+                raise
+            except Exception:
+                if found is None and attempt == MAX_RUNS - 1:
+                    raise
+                continue
+            found, successes = scout.survey, successes + 1
+            if successes == RUNS:
+                break
+    assert found is not None
+    if not found.latents:
+        raise ModelError("the model has no latent site to sample")
+    _lay_out(found, scout.draws)
+    return found
+
+
+def _lay_out(found: Survey, draws: dict[str, list[Tensor]]) -> None:
+    start, plated = 0, defaultdict(list)
+    for name, latent in found.latents.items():
+        site, like = found.kept[name], latent.loc
+        index = torch.arange(start, start + like.numel(), device=like.device).reshape(like.shape)
+        start += like.numel()
+        loc, scale = (like, latent.scale) if site.prior else _spread(torch.cat(draws[name]))
+        found.latents[name] = Latent(index, loc, scale)
+        if site.plates and like.numel():
+            dim = max(site.plates, key=lambda dim: index.shape[dim])
+            plated[site.plates[dim], index.shape[dim]].append(index.movedim(dim, 0))
+    found.blocks = [
+        torch.cat([index.reshape(len(index), -1) for index in parts], 1) for parts in plated.values()
+    ]
+
+
+def _spread(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """A location and a scale that heavy tails do not disturb."""
+    ordered = draws.sort(0).values
+    low, middle, high = (ordered[len(draws) * quarter // 4] for quarter in (1, 2, 3))
+    usable = (high - low).isfinite() & (high > low)
+    return torch.where(usable, middle, 0), torch.where(usable, (high - low) / 1.35, 1)
+
+
+class _Scout(Messenger):
+    def __init__(self) -> None:
+        super().__init__()
+        self.survey = Survey()
+        self.draws: dict[str, list[Tensor]] = defaultdict(list)
+
+    def _pyro_sample(self, msg: Any) -> None:
+        name, fn = msg["name"], msg["fn"]
+        if site_is_subsample(msg):
+            if msg["value"] is None and (fn.subsample_size or fn.size) < fn.size:
+                self.survey.subsampled[name] = fn.size, fn.subsample_size
+            return
+        if name in self.survey.kept or name in self.survey.observed:
+            raise ModelError(f"the model has two sites named {name!r}")
+        thinned = [f for f in msg["cond_indep_stack"] if f.name in self.survey.subsampled]
+        if len(thinned) > 1 or not all(frame.vectorized for frame in thinned):
+            raise ModelError(f"site {name!r} may lie in one subsampled plate, entered by `with`")
+        if msg["value"] is None:
+            if thinned:
+                raise ModelError(
+                    f"latent site {name!r} lies in the subsampled plate {thinned[0].name!r}. "
+                    "Only observations can be subsampled: give the site a full plate of its own"
+                )
+            msg["value"] = self._draw(name, fn)
+            self.survey.kept[name] = _site(msg)
+        elif isinstance(innermost(fn), Delta):
+            if not thinned:
+                self.survey.kept[name] = _site(msg)
+        elif not isinstance(innermost(fn), Unit):
+            _check_observation(msg)
+            self.survey.observed[name] = _site(msg)
+
+    def _draw(self, name: str, fn: Any) -> Tensor:
+        prior = innermost(fn)
+        if isinstance(prior, FunctionPrior):
+            white = torch.randn(fn.shape(), dtype=prior.dtype, device=prior.device)
+            self.survey.latents[name] = Latent(white, white * 0, white * 0 + 1)
+            return prior.from_white(white)
+        try:
+            if fn.support.is_discrete:
+                raise ModelError(
+                    f"latent site {name!r} is discrete, and Langevin dynamics needs gradients: "
+                    "sum it out (for instance with MixtureSameFamily), or observe it"
+                )
+            bijection = biject_to(fn.support)
+        except NotImplementedError:
+            raise ModelError(f"latent site {name!r} has no support that biject_to knows") from None
+        try:
+            draws = bijection.inv(fn.sample((DRAWS_PER_RUN,)))
+        except NotImplementedError:  # An improper prior.
+            draws = torch.randn(DRAWS_PER_RUN, *bijection.inverse_shape(fn.shape()))
+        loc, scale = _spread(draws)
+        if getattr(fn.support, "base_constraint", fn.support) is not constraints.real:
+            # A prior as vague as Gamma(0.001, 0.001) spans more than floats hold.
+            draws = torch.where(scale < 8, draws, 2 * torch.randn_like(draws))
+            loc, scale = _spread(draws)
+        self.draws[name].append(draws)
+        self.survey.latents[name] = Latent(loc, loc, scale)
+        return bijection(loc + scale * torch.randn_like(loc))
+
+
+def _check_observation(msg: Any) -> None:
+    name, value = msg["name"], msg["value"]
+    if not isinstance(value, Tensor):
+        raise ModelError(f"site {name!r} observes a {type(value).__name__}; Pyro needs a tensor")
+    try:
+        log_prob = score(msg["fn"], value)
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(f"at site {name!r}: {error}") from error
+    unmasked = log_prob.isnan() & (True if msg["mask"] is None else msg["mask"])
+    if value.isinf().any() or (value.isnan().any() and unmasked.any()):
+        raise ModelError(f"site {name!r} observes NaN or infinite values: drop or mask them")
+    if log_prob.numel() > max(value.numel(), msg["fn"].batch_shape.numel()):
+        raise ModelError(
+            f"site {name!r} compares observations of shape {tuple(value.shape)} with a "
+            f"distribution of shape {tuple(msg['fn'].shape())}, each with each: match the shapes"
+        )
+
+
+def _site(msg: Any) -> Site:
+    value, fn, prior = msg["value"], msg["fn"], innermost(msg["fn"])
+    batch_dims = value.ndim - fn.event_dim
+    plates = {
+        batch_dims + frame.dim: frame.name
+        for frame in msg["cond_indep_stack"]
+        if frame.vectorized and batch_dims + frame.dim >= 0
+    }
+    return Site(value, plates, prior if isinstance(prior, FunctionPrior) else None)

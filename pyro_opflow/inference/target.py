@@ -1,0 +1,165 @@
+"""A Pyro model as a log density over many walkers at once."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
+
+from pyro_opflow.inference.handlers import Batch, LogJoint
+from pyro_opflow.inference.langevin import Walkers
+from pyro_opflow.inference.sites import MISTAKES, ModelError, survey
+from pyro_opflow.seeding import seeded
+
+WORK_PER_CALL = 12_000_000  # Numbers held for the backward pass at one time.
+MAX_ATTEMPTS = 300
+
+
+class Target:
+    """Evaluates a model that was written for one draw, under `torch.vmap` where it allows that.
+
+    :ivar work: The count of numbers that one gradient needs kept. Unlike a timing it is the same
+        in every run, so what is sized by it keeps a seed's result fixed.
+    :ivar failures: How often the model raised, which counts as zero density.
+    """
+
+    def __init__(self, model: Callable[[], Any], temperature: float = 1.0) -> None:
+        began = time.monotonic()
+        self.model, self.temperature = model, temperature
+        self.survey = survey(model)
+        latents = [latent.loc for latent in self.survey.latents.values()]
+        self.dtype = reduce(torch.promote_types, [loc.dtype for loc in latents])
+        self.device = latents[0].device
+        self.failures = 0
+        self.last_failure: Exception | None = None
+        self.before_each_call: Callable[[], None] = lambda: None
+        self._probe()
+        self.setup_seconds = time.monotonic() - began
+
+    def white(self, *shape: int) -> Tensor:
+        return torch.randn(*shape, self.survey.size, dtype=self.dtype, device=self.device)
+
+    def __call__(self, position: Tensor, batches: Batch, gradient: bool = True) -> Walkers:
+        """Walkers at `position`, ``(group, walker, coordinate)``, given ``(group, size)`` batches.
+
+        If there is one group of walkers and several batches, each walker gets their mean.
+        """
+        groups = max([1, *(len(index) for index, _ in batches.values())])
+        width = max(1, WORK_PER_CALL // (self.work * groups)) if self.maps_walkers else 1
+        with replaying(), torch.set_grad_enabled(gradient):
+            parts = [self._robustly(part, batches) for part in position.split(width, 1)]
+        return Walkers.join(parts, 1)
+
+    def _robustly(self, position: Tensor, batches: Batch) -> Walkers:
+        self.before_each_call()
+        try:
+            if self.maps_walkers or position.isfinite().all():
+                return self._evaluate(position, batches)
+        except MISTAKES:
+            raise
+        except Exception as error:
+            if position.shape[1] > 1:
+                halves = [self._robustly(half, batches) for half in position.chunk(2, 1)]
+                return Walkers.join(halves, 1)
+            self.failures, self.last_failure = self.failures + 1, error
+        excess = position.new_full(position.shape[:2], -torch.inf, dtype=torch.float64)
+        record = self._blank.expand(*excess.shape, -1)
+        return Walkers(position, excess, position * torch.nan, record)
+
+    def _evaluate(self, position: Tensor, batches: Batch) -> Walkers:
+        leaf = position.detach().requires_grad_(torch.is_grad_enabled())
+
+        def group(walkers: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+            return mapped(lambda walker: self._one(walker, batch), self.maps_walkers)(walkers)
+
+        if not batches:
+            excess, record = (part[None] for part in group(leaf[0], {}))
+        elif len(leaf) > 1:
+            excess, record = mapped(group, self.maps_batches)(leaf, batches)
+        else:
+            excess, record = mapped(lambda batch: group(leaf[0], batch), self.maps_batches)(batches)
+            excess, record = excess.mean(0, keepdim=True), record[:1]
+        if self.temperature != 1:
+            energy = leaf.square().sum(-1, dtype=torch.float64) / 2
+            excess = (excess - energy) / self.temperature + energy
+        slope = torch.autograd.grad(excess.sum(), leaf)[0] if leaf.requires_grad else leaf * 0
+        sound = excess.isfinite() & slope.sum(-1).isfinite()
+        return Walkers(position, torch.where(sound, excess.detach(), -torch.inf), slope, record)
+
+    def _one(self, position: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        with LogJoint(self.survey, batch, position) as joint:
+            self.model()
+        return joint.excess, joint.record()
+
+    def _probe(self) -> None:
+        """Find a point where the model works, its cost there, and what can be vectorised."""
+        batches = {
+            name: (torch.arange(size, device=self.device)[None], self.white()[:1].new_ones(1, size))
+            for name, (_, size) in self.survey.subsampled.items()
+        }
+        self.maps_walkers = self.maps_batches = False
+        self._blank = torch.cat([site.value.reshape(-1) for site in self.survey.kept.values()])
+        sizes: list[int] = []
+
+        def note(tensor: Tensor) -> Tensor:
+            sizes.append(tensor.numel() * tensor.requires_grad)
+            return tensor.detach()
+
+        with seeded(0), replaying(), torch.enable_grad():
+            for attempt in range(MAX_ATTEMPTS):
+                sizes.clear()
+                began = time.monotonic()
+                with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                    plain = self._robustly(self.white(1, 1) * (1 + attempt % 3), batches)
+                if plain.excess.isfinite().all():
+                    break
+            else:
+                raise ModelError(
+                    f"the model has no finite log density and gradient at any of {MAX_ATTEMPTS} "
+                    f"draws from its prior; {self._diagnosis(batches)}"
+                ) from self.last_failure
+            self.seconds_per_gradient = time.monotonic() - began
+            self.work = sum(sizes) + 8 * self.survey.size + len(self._blank)
+            self.work += 4 * sum(site.value.numel() for site in self.survey.observed.values())
+            for flag in ("maps_walkers", "maps_batches")[: 1 + bool(batches)]:
+                setattr(self, flag, True)
+                try:
+                    self._evaluate(plain.position.expand(1, 2, -1), batches)
+                except Exception:
+                    setattr(self, flag, False)
+
+    def _diagnosis(self, batches: Batch) -> str:
+        if self.last_failure:
+            return f"it raised {self.last_failure!r}"
+        with LogJoint(self.survey, tree_map(lambda t: t[0], batches), self.white()) as joint:
+            trace = poutine.trace(self.model).get_trace()
+        for name, site in trace.nodes.items():
+            if name in joint.values and not joint.log_prob(site).isfinite().all():
+                return f"site {name!r} is the first with none"
+        return "the density is finite, so look for a root, log or `where` that spoils the gradient"
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    """Hide the model from the caller's handlers; validation would branch on mapped values."""
+    with poutine.block(), pyro.validation_enabled(False):
+        yield
+
+
+def mapped(function: Callable, vectorised: bool, **options: Any) -> Callable:
+    """`function` over the first dimension of its arguments, by `torch.vmap` or by a loop."""
+    if vectorised:
+        return torch.vmap(function, **options)
+
+    def loop(*args: Any) -> Any:
+        leaves, structure = tree_flatten(args)
+        rows = [function(*structure.unflatten(row)) for row in zip(*leaves, strict=True)]
+        return tree_map(lambda *column: torch.stack(column), *rows)
+
+    return loop

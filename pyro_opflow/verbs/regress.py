@@ -1,0 +1,157 @@
+"""The posterior of one function, from noisy readings."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyro_opflow.arrays import as_floats, first_index
+from pyro_opflow.distributions.matern import MaternGP
+from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.domain.interpolation import stencil
+from pyro_opflow.inference.settings import Sampler
+from pyro_opflow.seeding import seeded
+from pyro_opflow.verbs.results import container
+from pyro_opflow.verbs.sample import sample_groups
+
+NOISE_SHARE, NOISE_LOG_SD = 0.1, 1.5
+
+
+def regress(
+    prior: FunctionPrior,
+    x: Any,
+    y: Any,
+    *,
+    noise: Any = None,
+    correlation: Any = None,
+    seed: int | None = None,
+    progress: bool = True,
+    sampler: Sampler | None = None,
+) -> Any:
+    """The posterior of a function ``u``, given ``y = u(x) + Gaussian noise``.
+
+    :param x: ``(m,)`` on a line, else ``(m, axes)``; in any order, and points may repeat.
+    :param y: ``(m,)`` or ``(channels, m)``, with NaN where there is no reading.
+    :param noise: Its standard deviation: one, one per reading, or ``(channels, 1)``. None infers
+        one per channel, as the site ``noise``, from a log-normal prior with a median of a tenth
+        of the function's sd and a log-sd of 1.5.
+    :param correlation: The noise's correlation between readings of a channel: an ``(m, m)``
+        matrix, or a `MaternGP` whose length scale and smoothness it has.
+    :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, *event_shape)``.
+    """
+    readings = _Readings(prior, x, y, noise, correlation)
+    groups = sample_groups(readings.model, seed, progress, sampler)
+    groups["constant_data"] = readings.table()
+    if readings.noise is None and prior.channels:
+        noise = groups["posterior"]["noise"].variable
+        groups["posterior"]["noise"] = ("chain", "draw", "channel"), noise.values
+        groups["posterior"] = groups["posterior"].drop_vars(noise.dims[-1])
+    return container(groups)
+
+
+def regression_model(
+    prior: FunctionPrior, x: Any, y: Any, *, noise: Any = None, correlation: Any = None
+) -> None:
+    """The Pyro model behind `regress`, with the same arguments."""
+    _Readings(prior, x, y, noise, correlation).model()
+
+
+class _Readings:
+    """The readings that are present, checked, in one flat list."""
+
+    def __init__(self, prior: FunctionPrior, x: Any, y: Any, noise: Any, correlation: Any) -> None:
+        if not isinstance(prior, FunctionPrior) or prior.batch_shape:
+            raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}")
+        self.prior = prior
+        points = torch.stack(prior.grid.locate(x), 1).detach().to(prior.device)
+        y = as_floats(y, "y").detach().to(prior.device)
+        shape = (*prior.event_shape[: -prior.grid.ndim], len(points))
+        if torch.atleast_1d(y).shape != shape:
+            raise ValueError(f"y must have shape {shape} to match x and the prior, not {tuple(y.shape)}")
+        y = y.reshape(shape[0] if prior.channels else 1, len(points))
+        if y.isinf().any():
+            raise ValueError(f"y is infinite at reading {first_index(y.isinf())[1]}; use NaN for a gap")
+        seen = ~y.isnan()
+        if not seen.any():
+            raise ValueError("y holds no reading; for draws from the prior, call prior.sample")
+        # A row with no reading may lack its position too.
+        self.points = torch.where(seen.any(0)[:, None], points, points[seen.any(0)][0])
+        stencil(prior.grid, self.points, prior.device)
+        self.channel, self.column = seen.nonzero().unbind(1)
+        self.y = y[seen].to(prior.dtype)
+        self.noise = None if noise is None else self._checked_noise(noise, seen)
+        self.noise_prior = self._noise_prior() if noise is None else None
+        self.tril = None if correlation is None else self._factor(correlation)
+
+    def model(self) -> None:
+        u = pyro.sample("u", self.prior)
+        mean = self.prior.at(u, self.points).reshape(-1, len(self.points))[self.channel, self.column]
+        noise = self.noise
+        if noise is None:
+            noise = pyro.sample("noise", self.noise_prior).reshape(-1)[self.channel]
+        if self.tril is None:
+            with pyro.plate("reading", len(self.y)):
+                pyro.sample("y", dist.Normal(mean, noise), obs=self.y)
+        else:
+            errors = dist.MultivariateNormal(torch.zeros_like(self.y), scale_tril=self.tril)
+            scaled = dist.transforms.AffineTransform(mean, noise, event_dim=1)
+            pyro.sample("y", dist.TransformedDistribution(errors, scaled), obs=self.y)
+
+    def table(self) -> xr.Dataset:
+        """Where and what each reading is, in the user's units."""
+        grid, columns = self.prior.grid, {"reading_value": self.y.numpy(force=True)}
+        for name, axis, place in zip(grid.names, grid.coords, self.points[self.column].T, strict=True):
+            place = place.numpy(force=True)
+            timed = axis.dtype.kind != "f"
+            columns[f"at_{name}"] = axis[0] + (place * 1e9).round().astype("m8[ns]") if timed else place
+        if self.noise is not None:
+            columns["reading_noise"] = self.noise.numpy(force=True)
+        if self.prior.channels:
+            columns["at_channel"] = np.array(self.prior.channels)[self.channel.numpy(force=True)]
+        return xr.Dataset({name: ("reading", column) for name, column in columns.items()})
+
+    def _checked_noise(self, noise: Any, seen: Tensor) -> Tensor:
+        noise = as_floats(noise, "noise").detach().to(self.y)
+        if noise.ndim == 1 and 1 < len(noise) == seen.shape[0] == seen.shape[1]:
+            raise ValueError("noise may be per channel or per reading: shape it (channels, 1) or (1, m)")
+        try:
+            noise = noise.expand(seen.shape)[seen]
+        except RuntimeError:
+            raise ValueError(
+                f"noise must be one number, one per reading or (channels, 1); for "
+                f"{seen.shape[1]} readings it has shape {tuple(noise.shape)}"
+            ) from None
+        wrong = ~(noise.isfinite() & (noise > 0))
+        if wrong.any():
+            raise ValueError(f"noise must be positive and finite, not {noise[wrong][0]:g}")
+        return noise
+
+    def _noise_prior(self) -> Any:
+        with seeded(0):
+            variance = self.prior.sample((256,)).double().var(0).flatten(-self.prior.grid.ndim).mean(-1)
+        loc = (NOISE_SHARE * variance.sqrt()).log().to(self.y)
+        return dist.LogNormal(loc, NOISE_LOG_SD).to_event(loc.ndim)
+
+    def _factor(self, correlation: Any) -> Tensor:
+        count = len(self.points)
+        if isinstance(correlation, MaternGP):
+            matrix = correlation.correlation(self.points.double())
+            matrix = (matrix + 1e-6 * torch.eye(count).to(matrix)) / (1 + 1e-6)
+        else:
+            matrix = as_floats(correlation, "correlation").to(self.prior.device, torch.float64)
+        if matrix.shape != (count, count):
+            raise ValueError(f"correlation must have shape {count, count}, not {tuple(matrix.shape)}")
+        matrix = matrix[self.column][:, self.column] * (self.channel[:, None] == self.channel)
+        tril, failure = torch.linalg.cholesky_ex(matrix)
+        unit = (matrix.diagonal() - 1).abs().max() < 1e-4
+        if failure or not unit or not matrix.allclose(matrix.T, atol=1e-6):
+            raise ValueError(
+                "correlation must be symmetric and positive definite, with ones on its diagonal"
+            )
+        return tril.to(self.y)

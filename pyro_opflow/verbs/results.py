@@ -1,0 +1,115 @@
+"""A run as ArviZ data, and back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyro_opflow.inference.langevin import Outcome
+from pyro_opflow.inference.pointwise import observation_count, pointwise
+from pyro_opflow.inference.run import Run
+from pyro_opflow.inference.sites import Site, Survey
+
+MAX_POINTWISE = 25_000_000  # Draws times observations.
+DRAW_DIMS = ("chain", "draw")
+
+Groups = dict[str, xr.Dataset]
+
+
+def groups_of(run: Run) -> Groups:
+    """Each chain is one population, and lists its walkers' paths one after another."""
+    survey, history, chains = run.target.survey, run.best_history, run.ensemble.shape[1]
+    size = sum(site.value.numel() for site in survey.kept.values())
+    records = history.stacked().flatten(1, 2) if history else torch.empty(chains, 0, size)
+    labels = _Labels(survey)
+    posterior = {n: labels.array(n, v, survey.kept[n]) for n, v in survey.unpack(records).items()}
+    stats = {
+        name: (DRAW_DIMS, _numpy(torch.stack(steps, 3)[0].flatten(1)))
+        for name, steps in zip(Outcome._fields, zip(*history.outcomes, strict=True), strict=False)
+    }
+    groups = {"posterior": xr.Dataset(posterior), "sample_stats": xr.Dataset(stats)}
+    wanted = run.sampler.pointwise
+    if wanted is None:
+        small = records.shape[:2].numel() * observation_count(run.target) <= MAX_POINTWISE
+        wanted = small and run.ended_by in ("", "its step budget")
+    if wanted and history and survey.observed:
+        groups |= _pointwise_groups(run, records, labels)
+    draws = {"chain": np.arange(chains), "draw": np.arange(records.shape[1])}
+    groups = {n: g.assign_coords(draws) if "draw" in g.dims else g for n, g in groups.items()}
+    groups["posterior"].attrs = {"inference_library": "pyro_opflow", "converged": int(run.converged)}
+    groups["sampler_state"] = xr.Dataset(
+        {n: ([f"{n}_{i}" for i in range(t.ndim)], _numpy(t)) for n, t in run.state().items()}
+    )
+    return groups
+
+
+def container(groups: Groups) -> Any:
+    """An `InferenceData` under ArviZ 0.x, and a `DataTree` under 1.x."""
+    import arviz  # Slow to import, and 0.x writes a file when it is.
+
+    return arviz.InferenceData(**groups) if arviz.__version__ < "1" else xr.DataTree.from_dict(groups)
+
+
+def resume(run: Run, result: Any) -> None:
+    target, kept = run.target, run.target.survey.kept
+    if not hasattr(result, "sampler_state"):
+        raise ValueError("resume= needs a result of `sample` or `regress`, with its sampler_state")
+
+    def tensors(group: Any) -> dict[str, Tensor]:
+        return {n: torch.tensor(v.values, device=target.device) for n, v in group.data_vars.items()}
+
+    state, draws = tensors(result.sampler_state), tensors(result.posterior) if hasattr(result, "posterior") else {}
+    same_sites = all(n in draws and draws[n].shape[2:] == s.value.shape for n, s in kept.items())
+    if state["position"].shape[-1] != target.survey.size or not same_sites:
+        raise ValueError("resume= holds a run of another model: its sites or their shapes differ")
+    records = torch.cat([draws[n].reshape(*draws[n].shape[:2], s.value.numel()) for n, s in kept.items()], 2)
+    stats = tensors(result.sample_stats) if records.numel() else dict.fromkeys(Outcome._fields, records)
+    run.restore(state, records, Outcome(**stats))
+
+
+def _pointwise_groups(run: Run, records: Tensor, labels: "_Labels") -> Groups:
+    notes = pointwise(run.target, records.flatten(0, 1))
+    groups: Groups = {}
+    for (group, name), values in notes.items():
+        site = run.target.survey.observed[name]
+        counted = (notes["log_likelihood", name] != 0).any(0)
+        if not counted.all():  # Masked observations are no data.
+            values, site = values[:, counted], Site(site.value, {}, None)
+        fixed = group == "observed_data"
+        values = values[0] if fixed else values.unflatten(0, records.shape[:2])
+        array = labels.array(name, values, site, () if fixed else DRAW_DIMS)
+        groups.setdefault(group, xr.Dataset())[name] = array
+    return groups
+
+
+class _Labels:
+    """Names dimensions after plates and grids, and after the site where two would clash."""
+
+    def __init__(self, survey: Survey) -> None:
+        self.reserved = {*survey.kept, *survey.observed, *DRAW_DIMS}
+        self.coords: dict[str, np.ndarray] = {}
+
+    def array(
+        self, name: str, values: Tensor, site: Site, leading: tuple[str, ...] = DRAW_DIMS
+    ) -> xr.DataArray:
+        shape = values.shape[len(leading) :]
+        axes = [(site.plates.get(i, f"{name}_dim_{i}"), np.arange(n)) for i, n in enumerate(shape)]
+        if site.prior and len(shape) == site.value.ndim:
+            own = list(zip(site.prior.grid.names, site.prior.grid.coords, strict=True))
+            if site.prior.channels:
+                own.insert(0, ("channel", np.array(site.prior.channels)))
+            axes[-len(own) :] = own
+        coords: dict[str, np.ndarray] = {}
+        for dim, labels in axes:
+            while dim in self.reserved | coords.keys() or not np.array_equal(
+                self.coords.setdefault(dim, labels), labels
+            ):
+                dim = f"{name}_{dim}"
+            coords[dim] = labels
+        return xr.DataArray(_numpy(values), coords, (*leading, *coords))
+
+
+def _numpy(tensor: Tensor) -> np.ndarray:
+    return tensor.contiguous().numpy(force=True)

@@ -1,0 +1,63 @@
+"""The posterior of any Pyro model."""
+
+import inspect
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from pyro_opflow.inference.run import Run
+from pyro_opflow.inference.settings import Sampler
+from pyro_opflow.inference.target import Target
+from pyro_opflow.seeding import seeded
+from pyro_opflow.verbs.results import Groups, container, groups_of, resume
+
+
+def sample(
+    model: Callable[..., Any],
+    /,
+    *args: Any,
+    seed: int | None = None,
+    progress: bool = True,
+    sampler: Sampler | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Sample the continuous latent sites of ``model(*args, **kwargs)``, written for one draw.
+
+    Sampling goes on until R-hat and ESS pass. If its budget ends first, or it is interrupted, it
+    returns the draws so far with a `ConvergenceWarning` that names the site at fault.
+
+    :return: ArviZ's container. Each latent and deterministic site keeps its name in `posterior`.
+    """
+    return container(sample_groups(bind(model, args, kwargs), seed, progress, sampler))
+
+
+def bind(model: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Callable[[], Any]:
+    """`model` with its arguments, none of which may be named like ours."""
+    parameters = inspect.signature(getattr(model, "forward", model)).parameters
+    bound = getattr(model, "keywords", {})
+    for name in "seed", "progress", "sampler":
+        if name in parameters and name not in bound:
+            raise TypeError(
+                f"the model's argument {name!r} clashes with the sampler's: rename it, or bind it "
+                f"first with functools.partial(model, {name}=...)"
+            )
+    return partial(model, *args, **kwargs)
+
+
+def sample_groups(
+    model: Callable[[], Any], seed: int | None, progress: bool, sampler: Sampler | None
+) -> Groups:
+    sampler = Sampler() if sampler is None else sampler
+    if not isinstance(sampler, Sampler):
+        raise TypeError(f"sampler must be a Sampler, not {type(sampler).__name__}")
+    # A resumed run must not replay its seed's noise.
+    resumed = getattr(sampler.resume, "sampler_state", None)
+    if seed is not None and resumed is not None:
+        seed += zlib.crc32(resumed["position"].values.tobytes())
+    with seeded(seed):
+        run = Run(Target(model, sampler.temperature), sampler)
+        if sampler.resume is not None:
+            resume(run, sampler.resume)
+        run.complete(progress)
+        return groups_of(run)
