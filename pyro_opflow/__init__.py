@@ -1,5 +1,6 @@
 """Function priors for Pyro, learned from examples with neural operator flows."""
 
+from pyro_opflow import datasets
 from pyro_opflow.distributions.matern import MaternGP
 from pyro_opflow.distributions.opflow import OpFlow, load
 from pyro_opflow.domain.grid import Grid
@@ -8,6 +9,27 @@ from pyro_opflow.inference.kernel import PSGLD
 from pyro_opflow.inference.reparam import whiten
 from pyro_opflow.inference.run import ConvergenceWarning
 from pyro_opflow.inference.settings import Sampler
+from pyro_opflow.verbs.calibrate import calibrate
 from pyro_opflow.verbs.fit import fit
+from pyro_opflow.verbs.plot import plot
 from pyro_opflow.verbs.regress import regress, regression_model
 from pyro_opflow.verbs.sample import sample
+
+__all__ = [
+    "ConvergenceWarning",
+    "Grid",
+    "MaternGP",
+    "OpFlow",
+    "OpFlowTransform",
+    "PSGLD",
+    "Sampler",
+    "calibrate",
+    "datasets",
+    "fit",
+    "load",
+    "plot",
+    "regress",
+    "regression_model",
+    "sample",
+    "whiten",
+]

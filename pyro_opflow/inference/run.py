@@ -18,11 +18,10 @@ from pyro_opflow.inference.target import Target
 
 WORK_PER_GRADIENT = 12_000_000  # What a population may cost; about 30 ms on two cores.
 MIN_WALKERS, MAX_WALKERS, STOCHASTIC_WALKERS = 8, 128, 32
-MIN_ESS = 400
-MIN_DRAWS, MIN_DRAWS_PER_WALKER = 2000, 12
+MIN_DRAWS_PER_WALKER, CHEAP_GRADIENTS = 12, 48
 BUDGET = 4000  # Gradients of a population of the usual cost, after the first warm-up.
 MAX_STAMINA, MAX_WIDENING = 8, 8
-FROZEN = 0.9
+FROZEN = 0.6
 
 
 class ConvergenceWarning(UserWarning):
@@ -58,7 +57,6 @@ class Run:
         self.target, self.sampler = target, sampler
         self.deadline = time.monotonic() + (sampler.seconds or math.inf) - target.setup_seconds
         self.ensemble = self._new_ensemble(sampler.walkers or self._affordable_walkers())
-        self.ess = sampler.ess or max(MIN_ESS, 2 * min(self._count, sampler.chains * MAX_WALKERS))
         self.history = History()
         self.superseded = History()  # Kept in case its successor is cut short.
         self.moves = 0
@@ -98,7 +96,7 @@ class Run:
 
     @property
     def converged(self) -> bool:
-        return self.diagnostics is not None and self.diagnostics.shortfall(self.ess).max().item() <= 1
+        return self.diagnostics is not None and self.diagnostics.shortfall(self.sampler.ess).max().item() <= 1
 
     def draw(self, spacing: int) -> Outcome:
         for _ in range(spacing):
@@ -116,7 +114,7 @@ class Run:
             self.diagnostics = figures = diagnose(self.history.stacked())
             self.superseded = History()
             self.bar.set_postfix_str(f"R-hat {figures.rhat.max():.3f}, ESS {figures.ess.min():.0f}")
-            shortfall, worst = figures.shortfall(self.ess).max(0)
+            shortfall, worst = figures.shortfall(self.sampler.ess).max(0)
             if shortfall <= 1:
                 return ""
             cost = (self.ensemble.evaluations - before) * self._cost(first_size)
@@ -182,7 +180,9 @@ class Run:
         return math.prod(self.ensemble.shape)
 
     def _least_draws(self) -> int:
-        return max(MIN_DRAWS_PER_WALKER, math.ceil(min(2.5 * self.ess, MIN_DRAWS) / self._count))
+        """Per walker: enough to judge its path by, and up to twice that where moves are cheap."""
+        cheap = min(CHEAP_GRADIENTS // (self.ensemble.steps * self.history.spacing), 2 * MIN_DRAWS_PER_WALKER)
+        return max(MIN_DRAWS_PER_WALKER, cheap, math.ceil(2 * self.sampler.ess / self._count))
 
     def _cost(self, first_size: int) -> float:
         """Of one gradient, in populations of the usual cost."""
@@ -215,9 +215,9 @@ class Run:
         carry_on = "To carry on, pass sampler=Sampler(resume=result, seconds=...)."
         if (figures := self.diagnostics) is None:
             return f"sampling ended by {self.ended_by} with too few draws to check. {carry_on}"
-        shortfalls = self.target.survey.split(figures.shortfall(self.ess))
+        shortfalls = self.target.survey.split(figures.shortfall(self.sampler.ess))
         failed = [name for name, part in shortfalls.items() if (part > 1).any()]
-        worst = int(figures.shortfall(self.ess).argmax())
+        worst = int(figures.shortfall(self.sampler.ess).argmax())
         name, place = self.target.survey.locate(worst)
         if figures.drift[worst] > MAX_DRIFT:
             advice = "The walkers are still drifting, so the run needs more time."
@@ -231,19 +231,18 @@ class Run:
         return (
             f"sampling ended by {self.ended_by} before {', '.join(map(repr, failed))} converged: "
             f"{name}{list(place) or ''} has R-hat {figures.rhat[worst]:.3f} (wanted {MAX_RHAT}) "
-            f"and bulk ESS {figures.ess[worst]:.0f} (wanted {self.ess:.0f}). {advice} {carry_on}"
+            f"and bulk ESS {figures.ess[worst]:.0f} (wanted {self.sampler.ess:.0f}). {advice} {carry_on}"
         )
 
     def state(self) -> dict[str, Tensor]:
         """With the draws, all that `restore` needs."""
         current = self.best_history is self.history
-        counts = [self.moves, self.history.spacing, len(self.history) if current else 0, self.ess]
-        return self.ensemble.state() | {"progress": torch.tensor(counts, dtype=torch.float64)}
+        counts = [self.moves, self.history.spacing, len(self.history) if current else 0]
+        return self.ensemble.state() | {"progress": torch.tensor(counts)}
 
     def restore(self, state: dict[str, Tensor], records: Tensor, outcomes: Outcome) -> None:
         """`records` and `outcomes` start with ``(chain, draw)``, as in a result."""
-        self.moves, spacing, length, self.ess = map(int, state["progress"].tolist())
-        self.ess = self.sampler.ess or self.ess
+        self.moves, spacing, length = state["progress"].tolist()
         self.ensemble.restore(state)
         self.history = History(spacing=spacing)
         for step in range(length):

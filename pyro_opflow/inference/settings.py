@@ -13,8 +13,7 @@ class Sampler:
 
     :param chains: Independent populations of walkers.
     :param walkers: Walkers in each chain; by default 8 to 128, by the model's cost.
-    :param ess: The bulk effective sample size that every value must reach; by default twice the
-        number of walkers in all, and at least 400.
+    :param ess: The bulk effective sample size that every value must reach.
     :param seconds: A time budget for the run. Without one, the budget is a count of steps.
     :param resume: An earlier result for the same model and data, to carry on from.
     :param thin: Keep one step in this many, at most.
@@ -28,7 +27,7 @@ class Sampler:
 
     chains: int = 4
     walkers: int | None = None
-    ess: float | None = None
+    ess: float = 400
     seconds: float | None = None
     resume: Any = field(default=None, repr=False)
     thin: int = 1

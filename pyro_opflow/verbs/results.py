@@ -108,7 +108,8 @@ class _Labels:
             ):
                 dim = f"{name}_{dim}"
             coords[dim] = labels
-        return xr.DataArray(_numpy(values), coords, (*leading, *coords))
+        attrs = {"grid_axes": site.prior.grid.ndim} if site.prior else {}
+        return xr.DataArray(_numpy(values), coords, (*leading, *coords), attrs=attrs)
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:

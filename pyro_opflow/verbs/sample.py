@@ -32,11 +32,11 @@ def sample(
     return container(sample_groups(bind(model, args, kwargs), seed, progress, sampler))
 
 
-def bind(model: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Callable[[], Any]:
+def bind(model: Callable[..., Any], args: tuple, kwargs: dict[str, Any], also: str = "") -> Callable[[], Any]:
     """`model` with its arguments, none of which may be named like ours."""
     parameters = inspect.signature(getattr(model, "forward", model)).parameters
     bound = getattr(model, "keywords", {})
-    for name in "seed", "progress", "sampler":
+    for name in "seed", "progress", "sampler", also:
         if name in parameters and name not in bound:
             raise TypeError(
                 f"the model's argument {name!r} clashes with the sampler's: rename it, or bind it "
