@@ -5,9 +5,9 @@ from pyro_opflow.distributions.matern import MaternGP
 from pyro_opflow.distributions.opflow import OpFlow, load
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.flow.transform import OpFlowTransform
+from pyro_opflow.inference.advice import ConvergenceWarning
 from pyro_opflow.inference.kernel import PSGLD
 from pyro_opflow.inference.reparam import whiten
-from pyro_opflow.inference.run import ConvergenceWarning
 from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.verbs.calibrate import calibrate
 from pyro_opflow.verbs.fit import fit
@@ -16,12 +16,12 @@ from pyro_opflow.verbs.regress import regress, regression_model
 from pyro_opflow.verbs.sample import sample
 
 __all__ = [
+    "PSGLD",
     "ConvergenceWarning",
     "Grid",
     "MaternGP",
     "OpFlow",
     "OpFlowTransform",
-    "PSGLD",
     "Sampler",
     "calibrate",
     "datasets",

@@ -1,7 +1,7 @@
 """Derive the solar days that ship with the package.
 
-    pip install pvanalytics==0.2.2 pyarrow
-    python scripts/derive_solar.py
+pip install pvanalytics==0.2.2 pyarrow
+python scripts/derive_solar.py
 """
 
 from importlib.metadata import distribution

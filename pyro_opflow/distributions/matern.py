@@ -78,7 +78,9 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         correlation = self.correlation(grid.points.to(self.device))
         jitter = JITTER * torch.eye(grid.size, dtype=torch.float64, device=self.device)
         tril = torch.linalg.cholesky_ex(correlation + jitter).L.to(self.dtype)
-        self.factor = DenseFactor(tril[..., None, :, :] if self.channels and tril.ndim > 2 else tril)
+        self.factor = DenseFactor(
+            tril[..., None, :, :] if self.channels and tril.ndim > 2 else tril
+        )
         TorchDistribution.__init__(self, batch_shape, torch.Size(event_shape))
 
     def _parameter(self, value: Any, name: str, above: float = -torch.inf) -> Tensor:

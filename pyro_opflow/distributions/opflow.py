@@ -8,7 +8,6 @@ from dataclasses import asdict, dataclass
 from os import PathLike
 from typing import Any
 
-import torch
 from pyro.distributions import TransformedDistribution
 from torch import Tensor
 

@@ -18,10 +18,11 @@ import torch
 from torch import Tensor, nn
 
 from pyro_opflow.domain.grid import Grid
+from pyro_opflow.flow.conditioners import LevelConditioner, Unconditional
 from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.factor import DenseFactor
 from pyro_opflow.flow.layers import Colour, Confine, Rescale
-from pyro_opflow.flow.operator import LevelConditioner, NeuralOperator, Unconditional
+from pyro_opflow.flow.operator import NeuralOperator
 from pyro_opflow.seeding import seeded
 
 FORMAT, VERSION = "pyro_opflow prior", 1

@@ -8,14 +8,13 @@ from torch import Tensor
 SINGLE_LEVELS = 4
 
 
-def coarse_to_fine(points: Tensor, importance: Tensor) -> Tensor:
-    """An order in which each point is far from those before it, times its `importance`."""
-    centre = importance @ points / importance.sum()
-    order = [int(((points - centre).norm(dim=1)).argmin())]
-    distance = torch.full_like(importance, torch.inf)
+def coarse_to_fine(points: Tensor) -> Tensor:
+    """An order that starts at the centre, and takes next the point farthest from those taken."""
+    order = [int((points - points.mean(0)).norm(dim=1).argmin())]
+    distance = torch.full_like(points[:, 0], torch.inf)
     for _ in range(len(points) - 1):
         distance = distance.minimum((points - points[order[-1]]).norm(dim=1))
-        order.append(int((distance * importance).argmax()))
+        order.append(int(distance.argmax()))
     return torch.tensor(order, device=points.device)
 
 

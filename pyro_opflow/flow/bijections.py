@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 MAX_LOG_SCALE = 5.0
-MAX_LOG_SLOPE = 2.5
+MAX_LOG_SLOPE = 4.0
 SPLINE_RANGE = 4.0  # Beyond it the map is linear, so that no draw blows up.
 
 
@@ -59,7 +59,9 @@ def _segment(value: Tensor, knobs: Tensor, side: int) -> tuple[Tensor, ...]:
     ends = positive[..., :2, :].cumsum(-1)
     ends = ends * (2 * SPLINE_RANGE / ends[..., -1:])
     # Rows of inputs, outputs and slopes at the knots; the slope is 1 at both ends.
-    knots = torch.cat([pad(ends, (1, 0)) - SPLINE_RANGE, pad(positive[..., 2:, :], (1, 0), value=1)], -2)
+    knots = torch.cat(
+        [pad(ends, (1, 0)) - SPLINE_RANGE, pad(positive[..., 2:, :], (1, 0), value=1)], -2
+    )
     piece = (knots[..., side, 1:-1] <= value[..., None]).sum(-1)
     pair = piece[..., None, None] + torch.arange(2, device=piece.device)
     left, right, bottom, top, d0, d1 = (

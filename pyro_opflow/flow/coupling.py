@@ -24,7 +24,9 @@ class Coupling(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         source, target = self._positions(x)
-        return x.scatter(-1, target, bend(x.gather(-1, target), self.conditioner(x.gather(-1, source))))
+        return x.scatter(
+            -1, target, bend(x.gather(-1, target), self.conditioner(x.gather(-1, source)))
+        )
 
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
         source, target = self._positions(y)

@@ -1,14 +1,12 @@
 """The neural operator that drives a coupling."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, silu
 
-from pyro_opflow.flow.bijections import knob_count
-from pyro_opflow.flow.factor import DenseFactor
-
-FEATURES = 3
-SIZE_FLOOR = 0.05
+SPECTRAL_GAIN = 0.3  # Its many weights fit noise, so the local path is let learn first.
 
 
 class NeuralOperator(nn.Module):
@@ -19,6 +17,7 @@ class NeuralOperator(nn.Module):
 
     :param source: ``(point, 1 + axes)``: the channel, then the position in the unit cube.
     :param target: The same for the output.
+    :param features: How many inputs a source point and a target point have, and how many outputs.
     """
 
     analysis: Tensor
@@ -29,15 +28,14 @@ class NeuralOperator(nn.Module):
         self,
         source: Tensor,
         target: Tensor,
-        inputs: int,
-        outputs: int,
+        features: Sequence[int],
         width: int,
         modes: int,
         neighbours: int,
     ) -> None:
         super().__init__()
-        self.inputs, self.outputs, self.width = inputs, outputs, width
-        self.modes, self.neighbours = modes, neighbours
+        self.features, self.width, self.modes, self.neighbours = features, width, modes, neighbours
+        inputs, own_inputs, outputs = features
         self.register_buffer("source", source)
         self.register_buffer("target", target)
         basis = _cosines(source, modes)
@@ -48,60 +46,27 @@ class NeuralOperator(nn.Module):
         self.register_buffer("nearest", _nearest(source, target, neighbours))
         self.encode = nn.Linear(inputs * basis.shape[1], width)
         self.decode = nn.Linear(width, synthesis.shape[1] * width)
-        self.local = nn.Linear(inputs * self.nearest.shape[1], width)
+        self.local = nn.Linear(inputs * self.nearest.shape[1] + own_inputs, width)
         self.hidden = nn.Linear(width, width)
         self.head = nn.Linear(width, outputs)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, function: Tensor) -> Tensor:
-        """``(..., inputs, source)`` to ``(..., target, outputs)``."""
+    def forward(self, function: Tensor, own: Tensor) -> Tensor:
+        """``(..., inputs, source)`` and ``(..., target, inputs)`` to ``(..., target, outputs)``."""
         code = silu(self.encode((function @ self.analysis.T).flatten(-2)))
-        spectral = self.synthesis @ self.decode(code).unflatten(-1, (-1, self.width))
-        rows = torch.arange(self.inputs, device=function.device) * function.shape[-1]
+        spectral = self.synthesis @ self.decode(SPECTRAL_GAIN * code).unflatten(
+            -1, (-1, self.width)
+        )
+        rows = torch.arange(function.shape[-2], device=function.device) * function.shape[-1]
         index = (self.nearest[..., None] + rows).flatten().expand(*function.shape[:-2], -1)
         around = function.flatten(-2).gather(-1, index).unflatten(-1, (len(self.nearest), -1))
+        around = torch.cat([around, own], -1)
         return self.head(silu(self.hidden(silu(spectral + self.local(around)))))
 
 
-class LevelConditioner(nn.Module):
-    """Shows an operator the coarser levels: their values, innovations and innovations' sizes.
-
-    :param factor: Colours the coarser innovations into values.
-    :param span: ``(2, source)``, the range of those values in training. Inputs stay within it,
-        so that the operator never extrapolates.
-    """
-
-    span: Tensor
-
-    def __init__(self, factor: DenseFactor, span: Tensor, operator: NeuralOperator) -> None:
-        super().__init__()
-        self.factor, self.operator = factor, operator
-        self.register_buffer("span", span)
-
-    def forward(self, innovations: Tensor) -> Tensor:
-        values = self.factor.colour(innovations).clamp(*self.span)
-        squares = innovations.square()
-        softened = innovations * torch.rsqrt(1 + squares / 9)
-        sizes = (softened.square() + SIZE_FLOOR).log() / 2 + 0.5
-        return self.operator(torch.stack([values, softened, sizes], -2))
-
-
-class Unconditional(nn.Module):
-    """The knobs of the first level, which has nothing to look at."""
-
-    def __init__(self, bins: int) -> None:
-        super().__init__()
-        self.bins = bins
-        self.knobs = nn.Parameter(torch.zeros(1, knob_count(bins)))
-
-    def forward(self, nothing: Tensor) -> Tensor:
-        # Scaled so that these few weights learn as fast as a network's outputs.
-        return (5 * self.knobs).expand(*nothing.shape[:-1], -1, -1)
-
-
 def _cosines(sites: Tensor, modes: int) -> Tensor:
-    """The lowest cosine modes of each channel at `sites`, no more of them than can be told apart."""
+    """The lowest cosine modes of each channel at `sites`, no more than can be told apart."""
     channel, position = sites[:, 0].unique(return_inverse=True)[1], sites[:, 1:]
     channels, axes = int(channel.max()) + 1, position.shape[1]
     waves = torch.cartesian_prod(*[torch.arange(modes)] * axes).reshape(-1, axes)

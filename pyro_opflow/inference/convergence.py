@@ -3,12 +3,12 @@
 from typing import NamedTuple
 
 import torch
-
 from torch import Tensor
 from torch.nn.functional import pad
 
 MAX_RHAT = 1.01
 MAX_DRIFT = 0.1
+FROZEN = 0.6
 VALUES_AT_ONCE = 2_000_000
 
 

@@ -42,9 +42,9 @@ class Ensemble:
         self.started = False
         self.settled = 0  # Rounds of tuning since the last rise of beta.
         self.stamina = 1  # Doubled for posteriors that prove hard.
-        self.weighed = True  # Whether tempering was slow enough to weigh separate modes.
+        self.weighs_modes = True  # Whether tempering was slow enough to weigh separate modes.
         self.evaluations = 0
-        self.on_move: Callable[[], None] = lambda: None
+        self.on_move: Callable[[], object] = lambda: None
 
     @property
     def ceiling(self) -> float:
@@ -94,7 +94,7 @@ class Ensemble:
 
     def start_at(self, position: Tensor) -> None:
         """Put every walker at `position`, in place of tempering."""
-        self.beta, self.weighed = self.beta * 0 + self.ceiling, False
+        self.beta, self.weighs_modes = self.beta * 0 + self.ceiling, False
         self.walkers = self.evaluate(position.expand(*self.shape, -1).clone())
         if not self.walkers.excess.isfinite().all():
             raise ModelError("the model has no finite log density at initial_params")
@@ -107,7 +107,9 @@ class Ensemble:
 
     def absorb(self, other: "Ensemble") -> None:
         """Add to each population the walkers of its counterpart."""
-        self.walkers, self.settled = Walkers.join([self.walkers, other.walkers], 2), 0
+        self.walkers = Walkers.join([self.walkers, other.walkers], 2)
+        self.evaluations += other.evaluations
+        self.weighs_modes &= other.weighs_modes
         self.shape = *self.shape[:2], self.shape[2] + other.shape[2]
 
     def refit(self) -> None:
@@ -148,7 +150,7 @@ class Ensemble:
         careful = next_increment(excess, room, (self.shape[2] + 1) / 2)
         # With thousands of readings, careful steps are too many. The moves then do the work.
         rise = careful.maximum(room.minimum((MIN_GROWTH - 1) * self.beta))
-        self.weighed &= bool((rise <= 2 * careful).all())
+        self.weighs_modes &= bool((rise <= 2 * careful).all())
         self.walkers = self.walkers.select(resample(rise[:, None, None] * excess, self.shape[2]))
         self.beta = torch.where(rise < room, self.beta + rise, self.ceiling)
 
@@ -163,15 +165,15 @@ class Ensemble:
         self.angle = (self.angle * torch.exp(2 * (rate - ACCEPTANCE))).clamp(1e-6, 2.0)
 
     def state(self) -> dict[str, Tensor]:
-        counts = torch.tensor([self.started, self.settled, self.stamina, self.weighed])
+        counts = torch.tensor([self.started, self.settled, self.stamina, self.weighs_modes])
         position = self.walkers.position if self.started else self.target.white(*self.shape)
         tuning = {"beta": self.beta, "angle": self.angle, "memory": self.memory}
         return {"position": position, "counts": counts, **tuning}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.beta, self.angle, self.memory = state["beta"], state["angle"], state["memory"]
-        started, self.settled, self.stamina, weighed = state["counts"].tolist()
-        self.started, self.weighed = bool(started), bool(weighed)
+        started, self.settled, self.stamina, weighs_modes = state["counts"].tolist()
+        self.started, self.weighs_modes = bool(started), bool(weighs_modes)
         problems, populations, size, _ = state["position"].shape
         self.shape = problems, populations, size
         if self.started:

@@ -92,18 +92,18 @@ class PSGLD(MCMCKernel):
             raise ValueError(f"save_params names {name!r}, which is not a latent site")
         run = Run(target, self.sampler)
         if self._start is not None:
-            with replaying(), torch.no_grad(), Locate(target.survey, self._start, target.white()) as found:
+            with (
+                replaying(),
+                torch.no_grad(),
+                Locate(target.survey, self._start, target.white()) as found,
+            ):
                 target.model()
             run.ensemble.start_at(found.position)
-        run.complete(progress=False)
-        if run.ended_by == "an interrupt":
-            raise KeyboardInterrupt  # Pyro has no draws yet, and would go on to ask for them all.
-        if run.diagnostics is None:
-            raise TimeoutError("the time budget ended during warm-up: raise Sampler(seconds=...)")
-        ess = run.diagnostics.ess.min().item()
+        figures = run.complete_or_raise()
+        ess = figures.ess.min().item()
         self._figures = {
             "converged": run.converged,
-            "worst r_hat": run.diagnostics.rhat.max().item(),
+            "worst r_hat": figures.rhat.max().item(),
             "least ess": ess,
         }
         history = run.best_history
@@ -114,8 +114,8 @@ class PSGLD(MCMCKernel):
 
     def _hand_out(self, run: Run, spacing: int) -> Iterator[dict[str, Tensor]]:
         while True:
-            diverging = run.draw(spacing).diverging.flatten().tolist()
-            records = run.ensemble.walkers.record.flatten(0, 2)
+            records, outcome = run.advance(run.ensemble, spacing)
+            records, diverging = records.flatten(0, 2), outcome.diverging.flatten().tolist()
             for walker in torch.randperm(len(records)).tolist():
                 if diverging[walker]:
                     self._divergences.append(self._calls - self._warmup_steps - 1)

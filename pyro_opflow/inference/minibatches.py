@@ -69,7 +69,7 @@ class StochasticEnsemble(Ensemble):
     def warm_up(self) -> None:
         if self.adjusts and (self.beta <= self.ceiling).all():
             super().warm_up()
-        self.adjusts = False
+        self.adjusts = self.weighs_modes = False
         while (self.beta < 1).all():
             self._equilibrate((GROWTH * self.beta).clamp(max=1))
         for _ in range(self.stamina):
@@ -78,19 +78,28 @@ class StochasticEnsemble(Ensemble):
     def move(self, angle: float | None = None) -> Outcome:
         if self.adjusts:
             return super().move()
-        angles = self.angle.expand(1, 1, 1) if angle is None else self.angle.new_full((1, 1, 1), angle)
+        angles = (
+            self.angle.expand(1, 1, 1) if angle is None else self.angle.new_full((1, 1, 1), angle)
+        )
         return self._advance(self._estimate, angles)
 
     def _estimate(self, position: Tensor) -> Walkers:
         _, populations, size = self.shape
         batches = {
-            name: (index := torch.randint(total, (populations, count), device=position.device), torch.ones_like(index, dtype=position.dtype))
+            name: (
+                index := torch.randint(total, (populations, count), device=position.device),
+                torch.ones_like(index, dtype=position.dtype),
+            )
             for name, (total, count) in self.plates.items()
         }
         both = self.target(torch.cat([position[0], self.anchors.position[0]], 1), batches)
-        here, there = (Walkers(*(f[None, :, s] for f in both)) for s in (slice(size), slice(size, None)))
+        here, there = (
+            Walkers(*(f[None, :, s] for f in both)) for s in (slice(size), slice(size, None))
+        )
         excess = (self.anchors.excess + here.excess - there.excess).nan_to_num(*[-torch.inf] * 3)
-        return Walkers(position, excess, self.anchors.gradient + here.gradient - there.gradient, here.record)
+        return Walkers(
+            position, excess, self.anchors.gradient + here.gradient - there.gradient, here.record
+        )
 
     def _equilibrate(self, beta: Tensor, cull: bool = False) -> None:
         self.beta = beta
@@ -142,4 +151,7 @@ def partition(
     stride = max(1, READINGS_PER_CALL // sum(size for _, size in plates.values()))
     for start in range(0, count, stride):
         rows = slice(start, start + stride)
-        yield min(stride, count - start) / count, {n: (i[rows], w[rows]) for n, (i, w) in stacks.items()}
+        yield (
+            min(stride, count - start) / count,
+            {n: (i[rows], w[rows]) for n, (i, w) in stacks.items()},
+        )

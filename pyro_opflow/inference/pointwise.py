@@ -28,9 +28,15 @@ def pointwise(target: Target, records: Tensor) -> Notes:
     with replaying():
         if not plates:
             return _replay(target, records, {})
-        everything = {n: torch.arange(size, device=target.device) for n, (size, _) in plates.items()}
+        everything = {
+            n: torch.arange(size, device=target.device) for n, (size, _) in plates.items()
+        }
         pieces = [
-            _replay(target, records, {n: (i[row], torch.ones_like(w[row])) for n, (i, w) in stack.items()})
+            _replay(
+                target,
+                records,
+                {n: (i[row], torch.ones_like(w[row])) for n, (i, w) in stack.items()},
+            )
             for _, stack in partition(everything, plates, target.dtype)
             for row in range(len(next(iter(stack.values()))[0]))
         ]

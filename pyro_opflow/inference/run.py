@@ -3,90 +3,85 @@
 import math
 import time
 import warnings
-from dataclasses import dataclass, field
+from enum import StrEnum
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_opflow.inference.convergence import MAX_DRIFT, MAX_RHAT, Diagnostics, diagnose
+from pyro_opflow.inference.advice import ConvergenceWarning, complaint
+from pyro_opflow.inference.convergence import FROZEN, MAX_DRIFT, Diagnostics, diagnose
 from pyro_opflow.inference.ensemble import Ensemble
+from pyro_opflow.inference.history import History
 from pyro_opflow.inference.langevin import Outcome
 from pyro_opflow.inference.minibatches import StochasticEnsemble
 from pyro_opflow.inference.settings import Sampler
+from pyro_opflow.inference.sizing import relative_cost, walkers_per_chain
 from pyro_opflow.inference.target import Target
 
-WORK_PER_GRADIENT = 12_000_000  # What a population may cost; about 30 ms on two cores.
-MIN_WALKERS, MAX_WALKERS, STOCHASTIC_WALKERS = 8, 128, 32
-MIN_DRAWS_PER_WALKER, CHEAP_GRADIENTS = 12, 48
-BUDGET = 4000  # Gradients of a population of the usual cost, after the first warm-up.
-MAX_STAMINA, MAX_WIDENING = 8, 8
-FROZEN = 0.6
+PATH_LENGTH, CHEAP_GRADIENTS = 12, 48
+BUDGET = 4000  # Gradients of the first population, after its first warm-up.
+MAX_STAMINA, MAX_WIDENING = 8, 16
 
 
-class ConvergenceWarning(UserWarning):
-    """The draws cannot be trusted to be from the posterior."""
+class Ending(StrEnum):
+    CONVERGENCE = "converging"
+    STEPS = "its step budget"
+    TIME = "its time budget"
+    INTERRUPT = "an interrupt"
 
 
-class OutOfTime(BaseException):
+class _OutOfTime(BaseException):
     """Not an `Exception`, as those count as failures of the model."""
 
 
-@dataclass
-class History:
-    """Draws of the walkers, one in `spacing`, each with the outcome of its last move."""
-
-    records: list[Tensor] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
-    spacing: int = 1
-
-    def __len__(self) -> int:
-        return len(self.outcomes)
-
-    def stacked(self) -> Tensor:
-        """``(chain, walker, step, value)``."""
-        return torch.stack(self.records[: len(self)], 3)[0]
-
-    def thinned(self) -> "History":
-        kept = slice((len(self) + 1) % 2, None, 2)
-        return History(self.records[kept], self.outcomes[kept], 2 * self.spacing)
-
-
 class Run:
+    ending: Ending
+
     def __init__(self, target: Target, sampler: Sampler) -> None:
         self.target, self.sampler = target, sampler
         self.deadline = time.monotonic() + (sampler.seconds or math.inf) - target.setup_seconds
-        self.ensemble = self._new_ensemble(sampler.walkers or self._affordable_walkers())
+        self.first_size = walkers_per_chain(target, sampler)
+        self.ensemble = self._new_ensemble(self.first_size)
         self.history = History()
         self.superseded = History()  # Kept in case its successor is cut short.
         self.moves = 0
-        self.ended_by = ""
         self.diagnostics: Diagnostics | None = None
 
     @property
     def best_history(self) -> History:
         return max(self.history, self.superseded, key=len)
 
-    def complete(self, progress: bool) -> None:
+    @property
+    def converged(self) -> bool:
+        figures = self.diagnostics
+        return figures is not None and bool(figures.shortfall(self.sampler.ess).max() <= 1)
+
+    @property
+    def cut_short(self) -> bool:
+        return self.ending in (Ending.TIME, Ending.INTERRUPT)
+
+    def complete(self, progress: bool = False) -> None:
         """Sample, and warn if the draws fall short. An interrupt keeps those made so far."""
+        layout = "{desc}{n_fmt} moves [{elapsed}{postfix}]"
         self.target.before_each_call = self._check_clock
-        layout = "{desc}: {n_fmt} moves [{elapsed}{postfix}]"
-        with tqdm(desc="warm-up", disable=not progress, bar_format=layout) as self.bar:
+        with tqdm(disable=not progress, bar_format=layout) as self.bar:
             try:
-                self.ended_by = self._converge()
-            except OutOfTime:
-                self.ended_by = "its time budget"
+                self.ending = self._converge()
+            except _OutOfTime:
+                self.ending = Ending.TIME
             except KeyboardInterrupt:
                 if not self.best_history:
                     raise
-                self.ended_by = "an interrupt"
+                self.ending = Ending.INTERRUPT
             finally:
                 self.target.before_each_call = self.ensemble.on_move = lambda: None
-        if self.ended_by not in ("", "its step budget"):
-            enough = len(self.best_history) >= 4
-            self.diagnostics = diagnose(self.best_history.stacked()) if enough else None
+        if self.cut_short:
+            history = self.best_history
+            self.diagnostics = diagnose(history.records()) if len(history) >= 4 else None
         if not self.converged:
-            warnings.warn(self._complaint(), ConvergenceWarning, stacklevel=4)
+            message = complaint(self.ending, self.diagnostics, self.target.survey, self.sampler.ess)
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
         if self.target.failures:
             warnings.warn(
                 f"the model raised at {self.target.failures} points, which were given zero "
@@ -94,157 +89,100 @@ class Run:
                 stacklevel=4,
             )
 
-    @property
-    def converged(self) -> bool:
-        return self.diagnostics is not None and self.diagnostics.shortfall(self.sampler.ess).max().item() <= 1
+    def complete_or_raise(self) -> Diagnostics:
+        """For callers that cannot hand a partial result to the user."""
+        self.complete()
+        if self.ending is Ending.INTERRUPT:
+            raise KeyboardInterrupt
+        if self.diagnostics is None:
+            raise TimeoutError("the time budget ended during warm-up: raise Sampler(seconds=...)")
+        return self.diagnostics
 
-    def draw(self, spacing: int) -> Outcome:
-        for _ in range(spacing):
-            outcome = self.ensemble.move(self.sampler.angle(self.moves))
+    def advance(self, ensemble: Ensemble, moves: int) -> tuple[Tensor, Outcome]:
+        for _ in range(moves):
+            outcome = ensemble.move(self.sampler.angle(self.moves))
             self.moves += 1
-        return outcome
+        return ensemble.walkers.record, outcome
 
-    def _converge(self) -> str:
-        first_size, spent = self.ensemble.shape[2], 0.0
-        self._warm_up()
-        goal = max(self._least_draws(), len(self.history))
+    def _converge(self) -> Ending:
+        self._warm_up(self.ensemble)
+        self._collect(self.ensemble, self.history, self._first_length())
+        spent = 0.0
         while True:
-            before = self.ensemble.evaluations
-            self._collect(goal)
-            self.diagnostics = figures = diagnose(self.history.stacked())
+            self.diagnostics = figures = diagnose(self.history.records())
             self.superseded = History()
             self.bar.set_postfix_str(f"R-hat {figures.rhat.max():.3f}, ESS {figures.ess.min():.0f}")
-            shortfall, worst = figures.shortfall(self.sampler.ess).max(0)
-            if shortfall <= 1:
-                return ""
-            cost = (self.ensemble.evaluations - before) * self._cost(first_size)
-            spent += cost
+            if self.converged:
+                return Ending.CONVERGENCE
             if spent > BUDGET and self.sampler.seconds is None:
-                return "its step budget"
-            if figures.frozen[worst] > FROZEN and self._can_widen(first_size):
-                self._widen(float(shortfall))
-            elif figures.drift.max() > MAX_DRIFT or (shortfall > 4 and self._can_try_harder()):
-                self.ensemble.settled = 0
-                self.ensemble.stamina *= 1 + self._can_try_harder()
-                self.superseded, self.history = self.history, History()
-                self._warm_up()
-            else:
-                goal = self._extended(float(shortfall), float(figures.ess.min()))
-                continue
-            goal = self._least_draws()
+                return Ending.STEPS
+            before, (_, chains, size) = self.ensemble.evaluations, self.ensemble.shape
+            self._try_harder(figures)
+            cost = relative_cost(self.target, chains * size, chains * self.first_size)
+            spent += cost * (self.ensemble.evaluations - before)
 
-    def _warm_up(self) -> None:
-        self._warm(self.ensemble)
-        self.history.spacing = max(self.history.spacing, self.sampler.thin * self.ensemble.moves_per_draw)
+    def _try_harder(self, figures: Diagnostics) -> None:
+        ensemble, history = self.ensemble, self.history
+        shortfall, worst = figures.shortfall(self.sampler.ess).max(0)
+        drifting, can_stride = figures.drift.max() > MAX_DRIFT, ensemble.stamina < MAX_STAMINA
+        can_widen = ensemble.weighs_modes and ensemble.shape[2] < MAX_WIDENING * self.first_size
+        if figures.frozen[worst] > FROZEN and can_widen and not drifting:
+            # Walkers seldom leave their modes, so it takes more of them to weigh those.
+            fresh = self._new_ensemble(ensemble.shape[2])
+            paths, fresh.stamina = History(spacing=history.spacing), ensemble.stamina
+            self._warm_up(fresh)
+            self._collect(fresh, paths, len(history))
+            self.history = history.beside(paths)
+            ensemble.absorb(fresh)
+        elif drifting or (shortfall > 4 and can_stride):
+            # The warm-up was not enough, and its draws would bias the rest.
+            ensemble.settled, ensemble.stamina = 0, ensemble.stamina * (1 + can_stride)
+            self.superseded, self.history = history, History()
+            self._warm_up(ensemble)
+            self._collect(ensemble, self.history, self._first_length())
+        else:
+            length = min(max(1.2 * float(shortfall), 1.4), 3.0) * len(history)
+            repetitive = 4 * figures.ess.min() < len(history) * math.prod(ensemble.shape)
+            if repetitive and length > 4 * self._first_length():
+                self.history, length = history.thinned(), length / 2
+            self._collect(ensemble, self.history, math.ceil(length))
 
-    def _warm(self, ensemble: Ensemble) -> None:
-        def on_move() -> None:
-            self.bar.set_description_str("warm-up" if warming else "sampling", refresh=False)
-            self.bar.update()
-
-        ensemble.on_move, warming = on_move, True
+    def _warm_up(self, ensemble: Ensemble) -> None:
+        self.bar.set_description("warm-up")
+        ensemble.on_move = self.bar.update
         ensemble.warm_up()
-        warming = False
 
-    def _collect(self, goal: int) -> None:
-        while len(self.history) < goal:
-            outcome = self.draw(self.history.spacing)
-            self.history.records.append(self.ensemble.walkers.record)
-            self.history.outcomes.append(outcome)
+    def _collect(self, ensemble: Ensemble, history: History, length: int) -> None:
+        self.bar.set_description("sampling")
+        if not history:
+            history.spacing = max(history.spacing, self.sampler.thin * ensemble.moves_per_draw)
+        while len(history) < length:
+            history.draws.append(self.advance(ensemble, history.spacing))
 
-    def _extended(self, shortfall: float, ess: float) -> int:
-        """The next length of the history, which is thinned once it is long and repetitive."""
-        goal = min(max(1.2 * shortfall, 1.4), 3.0) * len(self.history)
-        if goal > 4 * self._least_draws() and 4 * ess < len(self.history) * self._count:
-            self.history, goal = self.history.thinned(), goal / 2
-        return math.ceil(goal)
-
-    def _widen(self, shortfall: float) -> None:
-        """Walkers never leave their modes, so only more of them can weigh those better."""
-        old = self.ensemble
-        new = self._new_ensemble(old.shape[2] * (1 if shortfall < 1.5 else 3))
-        self._warm(new)
-        self.superseded, self.history = self.history, History()
-        old.absorb(new)
-        self._warm_up()
-
-    def _can_widen(self, first_size: int) -> bool:
-        roomy = self.ensemble.shape[2] < MAX_WIDENING * first_size
-        return roomy and self.ensemble.weighed and self.ensemble.adjusts
-
-    def _can_try_harder(self) -> bool:
-        return self.ensemble.stamina < MAX_STAMINA
-
-    @property
-    def _count(self) -> int:
-        return math.prod(self.ensemble.shape)
-
-    def _least_draws(self) -> int:
-        """Per walker: enough to judge its path by, and up to twice that where moves are cheap."""
-        cheap = min(CHEAP_GRADIENTS // (self.ensemble.steps * self.history.spacing), 2 * MIN_DRAWS_PER_WALKER)
-        return max(MIN_DRAWS_PER_WALKER, cheap, math.ceil(2 * self.sampler.ess / self._count))
-
-    def _cost(self, first_size: int) -> float:
-        """Of one gradient, in populations of the usual cost."""
-        widening = self.ensemble.shape[2] / first_size
-        if not self.target.maps_walkers:
-            return widening
-        return min(max(1, self._count * self.target.work / WORK_PER_GRADIENT), widening)
+    def _first_length(self) -> int:
+        """Enough draws to judge a walker's path by, and up to twice that where moves are cheap."""
+        cost = self.ensemble.steps * self.ensemble.moves_per_draw
+        needed = math.ceil(2 * self.sampler.ess / math.prod(self.ensemble.shape))
+        return max(PATH_LENGTH, min(CHEAP_GRADIENTS // cost, 2 * PATH_LENGTH), needed)
 
     def _new_ensemble(self, size: int) -> Ensemble:
         kind = StochasticEnsemble if self.target.survey.subsampled else Ensemble
         return kind(self.target, self.sampler.chains, size)
 
-    def _affordable_walkers(self) -> int:
-        target, sampler = self.target, self.sampler
-        if not target.maps_walkers:
-            if sampler.seconds is None:
-                return MIN_WALKERS
-            # Leave time for some 200 gradients of every walker.
-            fitting = sampler.seconds / (200 * sampler.chains * target.seconds_per_gradient)
-            return min(max(int(fitting), 2), MIN_WALKERS)
-        fitting = WORK_PER_GRADIENT / (sampler.chains * target.work)
-        most = STOCHASTIC_WALKERS if target.survey.subsampled else MAX_WALKERS
-        return min(max(int(fitting) // 8 * 8, MIN_WALKERS), most)
-
     def _check_clock(self) -> None:
         if time.monotonic() > self.deadline:
-            raise OutOfTime
-
-    def _complaint(self) -> str:
-        carry_on = "To carry on, pass sampler=Sampler(resume=result, seconds=...)."
-        if (figures := self.diagnostics) is None:
-            return f"sampling ended by {self.ended_by} with too few draws to check. {carry_on}"
-        shortfalls = self.target.survey.split(figures.shortfall(self.sampler.ess))
-        failed = [name for name, part in shortfalls.items() if (part > 1).any()]
-        worst = int(figures.shortfall(self.sampler.ess).argmax())
-        name, place = self.target.survey.locate(worst)
-        if figures.drift[worst] > MAX_DRIFT:
-            advice = "The walkers are still drifting, so the run needs more time."
-        elif figures.frozen[worst] > FROZEN:
-            advice = (
-                "The walkers barely move: the posterior may have separate modes or be very "
-                "narrow. More of them, as in Sampler(walkers=512), weigh modes better."
-            )
-        else:
-            advice = "If more time does not help, tighten its prior or write it non-centred."
-        return (
-            f"sampling ended by {self.ended_by} before {', '.join(map(repr, failed))} converged: "
-            f"{name}{list(place) or ''} has R-hat {figures.rhat[worst]:.3f} (wanted {MAX_RHAT}) "
-            f"and bulk ESS {figures.ess[worst]:.0f} (wanted {self.sampler.ess:.0f}). {advice} {carry_on}"
-        )
+            raise _OutOfTime
 
     def state(self) -> dict[str, Tensor]:
         """With the draws, all that `restore` needs."""
-        current = self.best_history is self.history
-        counts = [self.moves, self.history.spacing, len(self.history) if current else 0]
-        return self.ensemble.state() | {"progress": torch.tensor(counts)}
+        current = len(self.history) if self.best_history is self.history else 0
+        progress = torch.tensor([self.moves, self.history.spacing, current])
+        return self.ensemble.state() | {"progress": progress}
 
-    def restore(self, state: dict[str, Tensor], records: Tensor, outcomes: Outcome) -> None:
-        """`records` and `outcomes` start with ``(chain, draw)``, as in a result."""
+    def restore(self, state: dict[str, Tensor], draws: list[Tensor]) -> None:
+        """`draws` are the records and then the outcomes, each ``(chain, draw, ...)``."""
         self.moves, spacing, length = state["progress"].tolist()
         self.ensemble.restore(state)
-        self.history = History(spacing=spacing)
-        for step in range(length):
-            self.history.records.append(records[None, :, step::length])
-            self.history.outcomes.append(Outcome(*(f[None, :, step::length] for f in outcomes)))
+        if length:
+            records, *outcomes = (part.unflatten(1, (-1, length)) for part in draws)
+            self.history = History.of(records, Outcome(*outcomes), spacing)

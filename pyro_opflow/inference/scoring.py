@@ -48,8 +48,14 @@ def _checked_log_prob(fn: Distribution, value: Tensor) -> Tensor:
     if fn.event_shape:
         return log_prob
     rules = [(fn.support, value)]
-    rules += [(rule, vars(fn)[name]) for name, rule in fn.arg_constraints.items() if name in vars(fn)]
+    rules += [
+        (rule, vars(fn)[name]) for name, rule in fn.arg_constraints.items() if name in vars(fn)
+    ]
     for rule, subject in rules:
-        if rule is not constraints.real and not constraints.is_dependent(rule) and not rule.event_dim:
+        if (
+            rule is not constraints.real
+            and not constraints.is_dependent(rule)
+            and not rule.event_dim
+        ):
             log_prob = torch.where(rule.check(subject), log_prob, -torch.inf)
     return log_prob

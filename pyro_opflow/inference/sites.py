@@ -123,7 +123,8 @@ def _lay_out(found: Survey, draws: dict[str, list[Tensor]]) -> None:
             dim = max(site.plates, key=lambda dim: index.shape[dim])
             plated[site.plates[dim], index.shape[dim]].append(index.movedim(dim, 0))
     found.blocks = [
-        torch.cat([index.reshape(len(index), -1) for index in parts], 1) for parts in plated.values()
+        torch.cat([index.reshape(len(index), -1) for index in parts], 1)
+        for parts in plated.values()
     ]
 
 

@@ -28,4 +28,6 @@ def resample(log_weights: Tensor, count: int) -> Tensor:
     """Indices of `count` walkers from each population, drawn systematically."""
     ends = log_weights.softmax(-1).cumsum(-1)
     marks = (torch.arange(count).to(ends) + torch.rand_like(ends[..., :1])) / count
-    return torch.searchsorted(ends, marks * ends[..., -1:], right=True).clamp(max=ends.shape[-1] - 1)
+    return torch.searchsorted(ends, marks * ends[..., -1:], right=True).clamp(
+        max=ends.shape[-1] - 1
+    )

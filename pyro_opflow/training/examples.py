@@ -13,6 +13,7 @@ from torch import Tensor
 from pyro_opflow.arrays import as_floats, first_index
 from pyro_opflow.distributions.prior import check_size
 from pyro_opflow.domain.grid import Grid
+from pyro_opflow.domain.ordering import coarse_to_fine
 
 MIN_EXAMPLES = 10
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.15, 3000
@@ -36,6 +37,13 @@ class Examples:
         points = self.grid.unit_points.repeat(self.channel_count, 1)
         channel = torch.arange(self.channel_count).repeat_interleave(self.grid.size)
         return torch.column_stack([channel, points]).to(self.values.device)
+
+    @property
+    def order(self) -> Tensor:
+        """The values from coarse to fine, with each point's channels together."""
+        points = coarse_to_fine(self.grid.unit_points)
+        order = points[:, None] + torch.arange(self.channel_count) * self.grid.size
+        return order.flatten().to(self.values.device)
 
 
 def read_examples(data: Any, grid: Grid | None) -> Examples:
@@ -71,7 +79,7 @@ def hold_out(values: Tensor) -> Tensor:
 
 
 def _from_table(table: pd.DataFrame) -> xr.DataArray:
-    """One function a row. Column labels are coordinates, if they can be read as numbers or times."""
+    """One function a row. Column labels are coordinates, if they are numbers or times."""
     columns = [as_floats(table.iloc[:, i], f"column {n!r}") for i, n in enumerate(table.columns)]
     name, labels = table.columns.name or "x", table.columns.to_numpy()
     if pd.api.types.infer_dtype(labels) == "string":

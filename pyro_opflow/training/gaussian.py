@@ -48,7 +48,9 @@ def _likeliest_matern(correlation: Tensor, points: Tensor) -> Tensor:
 
     axes = points.shape[1]
     start, bounds = [math.log(0.2)] * axes + [-6.0], [(-8.0, 3.0)] * axes + [(-20.0, 5.0)]
-    fits = {nu: minimize(loss, start, (nu,), "SLSQP", jac=True, bounds=bounds) for nu in SMOOTHNESSES}
+    fits = {
+        nu: minimize(loss, start, (nu,), "SLSQP", jac=True, bounds=bounds) for nu in SMOOTHNESSES
+    }
     nu = min(fits, key=lambda nu: fits[nu].fun)
     return kernel(torch.tensor(fits[nu].x).to(points), nu, points)
 

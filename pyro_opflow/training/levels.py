@@ -11,17 +11,24 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from pyro_opflow.distributions.prior import white_log_prob
 from pyro_opflow.flow.bijections import knob_count
+from pyro_opflow.flow.conditioners import (
+    SOURCE_FEATURES,
+    TARGET_FEATURES,
+    LevelConditioner,
+    Unconditional,
+)
 from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.factor import DenseFactor
-from pyro_opflow.flow.operator import FEATURES, LevelConditioner, NeuralOperator, Unconditional
+from pyro_opflow.flow.operator import NeuralOperator
 from pyro_opflow.training.loop import descend
 
-WIDTH, MODES = 32, 12
-SPLINE_VALUES, BINS = 16, 8
+WIDTH, MODES = 20, 12
+SPLINE_VALUES, BINS = 16, 6
 MAX_STEPS = 1200
 VALUES_PER_BATCH, VALUES_PER_CHECK = 4096, 100_000
-TOLERANCE = 3e-4  # nats per value
+TOLERANCE = 1e-4  # nats per value
 
 
 @dataclass(frozen=True)
@@ -72,23 +79,30 @@ class Course:
         gain = unseen_gains(coupling)
         return coupling if gain.mean() > max(gain.std() / len(gain) ** 0.5, TOLERANCE) else None
 
+    @torch.no_grad()
+    def log_densities(self, couplings: list[Coupling]) -> tuple[Tensor, Tensor]:
+        """Of each held-out function with its training noise, under the flow and the Gaussian."""
+        white = self.factor.whiten(self.held_out + self.noise * torch.randn_like(self.held_out))
+        gaussian, log_det = white_log_prob(white), white.new_zeros(len(white))
+        for coupling in reversed(couplings):
+            white, change = coupling.inverse(white)
+            log_det += change
+        return white_log_prob(
+            white
+        ) + log_det - self.factor.log_det(), gaussian - self.factor.log_det()
+
     def _coupling(self, level: slice) -> Coupling:
         bins, coarser = BINS if level.stop <= SPLINE_VALUES else 0, slice(level.start)
         conditioner: nn.Module = Unconditional(bins)
         if level.start:
             several_channels = bool(self.sites[:, 0].any())
             neighbours = 2 * self.sites.shape[1] * (1 + several_channels)
-            operator = NeuralOperator(
-                self.sites[coarser],
-                self.sites[level],
-                FEATURES,
-                knob_count(bins),
-                WIDTH,
-                MODES,
-                neighbours,
-            )
-            span = torch.stack(self.training[:, coarser].aminmax(dim=0))
-            span += 3 * torch.stack([-self.noise[coarser], self.noise[coarser]])
-            conditioner = LevelConditioner(self.factor.leading(level.start), span, operator)
+            features = SOURCE_FEATURES, TARGET_FEATURES, knob_count(bins)
+            source, target = self.sites[coarser], self.sites[level]
+            operator = NeuralOperator(source, target, features, WIDTH, MODES, neighbours)
+            low, high = self.training[:, : level.stop].aminmax(dim=0)
+            margin = 3 * self.noise[: level.stop]
+            span = torch.stack([low - margin, high + margin])
+            conditioner = LevelConditioner(self.factor.leading(level.stop), span, operator)
         positions = torch.arange(level.stop)
         return Coupling(positions[coarser], positions[level], conditioner).to(self.training)

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-LEARNING_RATE, WEIGHT_DECAY = 5e-3, 0.05
-STEPS_PER_CHECK, PATIENCE = 25, 4
-AVERAGING = 0.97
+LEARNING_RATE, WEIGHT_DECAY = 5e-3, 0.2
+STEPS_PER_CHECK, PATIENCE = 25, 10
+AVERAGING = 0.995
 
 
 def descend(

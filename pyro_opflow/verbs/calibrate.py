@@ -14,7 +14,8 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_opflow.inference.run import ConvergenceWarning, Run
+from pyro_opflow.inference.advice import ConvergenceWarning
+from pyro_opflow.inference.run import Run
 from pyro_opflow.inference.scoring import innermost
 from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.inference.sites import ModelError
@@ -90,15 +91,15 @@ def calibrate(
             with torch.no_grad(), poutine.block(), _Simulate() as world:
                 bound()
             run = Run(Target(poutine.condition(bound, world.data), sampler.temperature), sampler)
-            run.complete(progress=False)
-            if run.ended_by == "an interrupt":
-                raise KeyboardInterrupt
-            if not run.best_history:
-                raise TimeoutError("the time budget ended during warm-up: raise Sampler(seconds=...)")
-            draws = run.target.survey.unpack(run.best_history.stacked().flatten(0, 2))
+            run.complete_or_raise()
+            draws = run.target.survey.unpack(run.best_history.records().flatten(0, 2))
             for name in run.target.survey.latents:
-                below, tied = (r(draws[name], world.truth[name]).double().mean(0) for r in (torch.lt, torch.eq))
-                ranks.setdefault(name, []).append((below + tied * torch.rand_like(tied)).numpy(force=True))
+                below, tied = (
+                    r(draws[name], world.truth[name]).double().mean(0) for r in (torch.lt, torch.eq)
+                )
+                ranks.setdefault(name, []).append(
+                    (below + tied * torch.rand_like(tied)).numpy(force=True)
+                )
             converged.append(run.converged)
     return Calibration({name: np.stack(rows) for name, rows in ranks.items()}, np.array(converged))
 
@@ -116,7 +117,9 @@ class _Simulate(Messenger):
         if site_is_subsample(msg) or isinstance(innermost(fn), Delta):
             return
         if isinstance(innermost(fn), Unit) or (torch.as_tensor(msg["scale"]) != 1).any():
-            raise ModelError(f"site {name!r} is a factor, scaled or subsampled: it cannot be simulated")
+            raise ModelError(
+                f"site {name!r} is a factor, scaled or subsampled: it cannot be simulated"
+            )
         if msg["value"] is None:
             msg["value"] = self.truth[name] = fn.sample()
         else:

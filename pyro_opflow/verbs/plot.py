@@ -89,12 +89,16 @@ def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[st
     if not hasattr(source, "posterior"):
         raise TypeError(f"plot takes a prior or a result with draws, not {type(source).__name__}")
     if site not in source.posterior:
-        raise ValueError(f"no site is named {site!r}; choose from {list(source.posterior.data_vars)}")
+        raise ValueError(
+            f"no site is named {site!r}; choose from {list(source.posterior.data_vars)}"
+        )
     functions = source.posterior[site]
     axes = functions.dims[2:][-int(functions.attrs.get("grid_axes", 1)) :]
     if not axes or not functions.size:
         raise ValueError(f"site {site!r} holds no draws of a function")
-    return functions.stack(sample=("chain", "draw"), create_index=False).transpose("sample", ...), list(axes)
+    return functions.stack(sample=("chain", "draw"), create_index=False).transpose(
+        "sample", ...
+    ), list(axes)
 
 
 def _marks(readings: Any, function: xr.DataArray, axes: list[str]) -> dict[str, np.ndarray]:
@@ -104,8 +108,13 @@ def _marks(readings: Any, function: xr.DataArray, axes: list[str]) -> dict[str, 
     own = slice(None)
     if "at_channel" in readings:
         own = readings["at_channel"].values == function["channel"].values
-    places = [name for name in readings.data_vars if name.startswith("at_") and name != "at_channel"]
-    names = dict(zip(axes, places, strict=True)) | {"value": "reading_value", "noise": "reading_noise"}
+    places = [
+        name for name in readings.data_vars if name.startswith("at_") and name != "at_channel"
+    ]
+    names = dict(zip(axes, places, strict=True)) | {
+        "value": "reading_value",
+        "noise": "reading_noise",
+    }
     return {key: readings[name].values[own] for key, name in names.items() if name in readings}
 
 
@@ -133,14 +142,23 @@ def _curve(
     for share, alpha in (0.9, 0.14), (0.5, 0.26):
         low, high = np.quantile(values, [0.5 - share / 2, 0.5 + share / 2], axis=0)
         ax.fill_between(x, low, high, color=color, alpha=alpha, lw=0, label=f"{share:.0%} band")
-    for line in ax.plot(x, values[shown].T, color=color, alpha=0.45, lw=0.7)[:1] if len(shown) else []:
+    for line in (
+        ax.plot(x, values[shown].T, color=color, alpha=0.45, lw=0.7)[:1] if len(shown) else []
+    ):
         line.set_label("draws")
     ax.plot(x, values.mean(0), color=color, lw=2.2, label="mean")
     if truth is not None:
         ax.plot(x, truth.values, color=TRUTH, lw=1.6, label="truth")
     if marks:
         style = {"fmt": "o", "color": INK, "mec": "white", "ms": 7 if len(marks[axis]) < 50 else 3}
-        ax.errorbar(_plottable(marks[axis]), marks["value"], marks.get("noise"), label="readings", zorder=5, **style)
+        ax.errorbar(
+            _plottable(marks[axis]),
+            marks["value"],
+            marks.get("noise"),
+            label="readings",
+            zorder=5,
+            **style,
+        )
     ax.set_xlabel(axis, parse_math=False)
     ax.margins(x=0.01)
     ax.spines[["top", "right"]].set_visible(False)
@@ -156,14 +174,25 @@ def _field(
 ) -> None:
     down, across = map(str, functions.dims[1:])
     x, y, values = *(_plottable(functions[d].values) for d in (across, down)), functions.values
-    images = [("mean", values.mean(0)), ("sd", values.std(0)), *(("draw", values[i]) for i in shown)]
+    images = [
+        ("mean", values.mean(0)),
+        ("sd", values.std(0)),
+        *(("draw", values[i]) for i in shown),
+    ]
     images += [] if truth is None else [("truth", truth.values)]
     low, high = np.nanquantile([image for title, image in images if title != "sd"], [0.002, 0.998])
     for ax, (title, image) in zip(row, images, strict=True):
         scale = {"cmap": "magma", "vmin": 0} if title == "sd" else {"vmin": low, "vmax": high}
         ax.figure.colorbar(ax.pcolormesh(x, y, image, **scale), ax=ax)
         if marks and title in ("mean", "sd"):
-            ax.plot(_plottable(marks[across]), _plottable(marks[down]), "o", color=INK, mec="white", ms=4)
+            ax.plot(
+                _plottable(marks[across]),
+                _plottable(marks[down]),
+                "o",
+                color=INK,
+                mec="white",
+                ms=4,
+            )
         ax.set_title(title)
         ax.set_xlabel(across, parse_math=False)
 

@@ -1,7 +1,5 @@
 """The posterior of one function, from noisy readings."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -73,10 +71,14 @@ class _Readings:
         y = as_floats(y, "y").detach().to(prior.device)
         shape = (*prior.event_shape[: -prior.grid.ndim], len(points))
         if torch.atleast_1d(y).shape != shape:
-            raise ValueError(f"y must have shape {shape} to match x and the prior, not {tuple(y.shape)}")
+            raise ValueError(
+                f"y must have shape {shape} to match x and the prior, not {tuple(y.shape)}"
+            )
         y = y.reshape(shape[0] if prior.channels else 1, len(points))
         if y.isinf().any():
-            raise ValueError(f"y is infinite at reading {first_index(y.isinf())[1]}; use NaN for a gap")
+            raise ValueError(
+                f"y is infinite at reading {first_index(y.isinf())[1]}; use NaN for a gap"
+            )
         seen = ~y.isnan()
         if not seen.any():
             raise ValueError("y holds no reading; for draws from the prior, call prior.sample")
@@ -91,7 +93,9 @@ class _Readings:
 
     def model(self) -> None:
         u = pyro.sample("u", self.prior)
-        mean = self.prior.at(u, self.points).reshape(-1, len(self.points))[self.channel, self.column]
+        mean = self.prior.at(u, self.points).reshape(-1, len(self.points))[
+            self.channel, self.column
+        ]
         noise = self.noise
         if noise is None:
             noise = pyro.sample("noise", self.noise_prior).reshape(-1)[self.channel]
@@ -106,10 +110,14 @@ class _Readings:
     def table(self) -> xr.Dataset:
         """Where and what each reading is, in the user's units."""
         grid, columns = self.prior.grid, {"reading_value": self.y.numpy(force=True)}
-        for name, axis, place in zip(grid.names, grid.coords, self.points[self.column].T, strict=True):
+        for name, axis, place in zip(
+            grid.names, grid.coords, self.points[self.column].T, strict=True
+        ):
             place = place.numpy(force=True)
             timed = axis.dtype.kind != "f"
-            columns[f"at_{name}"] = axis[0] + (place * 1e9).round().astype("m8[ns]") if timed else place
+            columns[f"at_{name}"] = (
+                axis[0] + (place * 1e9).round().astype("m8[ns]") if timed else place
+            )
         if self.noise is not None:
             columns["reading_noise"] = self.noise.numpy(force=True)
         if self.prior.channels:
@@ -119,7 +127,9 @@ class _Readings:
     def _checked_noise(self, noise: Any, seen: Tensor) -> Tensor:
         noise = as_floats(noise, "noise").detach().to(self.y)
         if noise.ndim == 1 and 1 < len(noise) == seen.shape[0] == seen.shape[1]:
-            raise ValueError("noise may be per channel or per reading: shape it (channels, 1) or (1, m)")
+            raise ValueError(
+                "noise may be per channel or per reading: shape it (channels, 1) or (1, m)"
+            )
         try:
             noise = noise.expand(seen.shape)[seen]
         except RuntimeError:
@@ -134,7 +144,9 @@ class _Readings:
 
     def _noise_prior(self) -> Any:
         with seeded(0):
-            variance = self.prior.sample((256,)).double().var(0).flatten(-self.prior.grid.ndim).mean(-1)
+            variance = (
+                self.prior.sample((256,)).double().var(0).flatten(-self.prior.grid.ndim).mean(-1)
+            )
         loc = (NOISE_SHARE * variance.sqrt()).log().to(self.y)
         return dist.LogNormal(loc, NOISE_LOG_SD).to_event(loc.ndim)
 
@@ -146,7 +158,9 @@ class _Readings:
         else:
             matrix = as_floats(correlation, "correlation").to(self.prior.device, torch.float64)
         if matrix.shape != (count, count):
-            raise ValueError(f"correlation must have shape {count, count}, not {tuple(matrix.shape)}")
+            raise ValueError(
+                f"correlation must have shape {count, count}, not {tuple(matrix.shape)}"
+            )
         matrix = matrix[self.column][:, self.column] * (self.channel[:, None] == self.channel)
         tril, failure = torch.linalg.cholesky_ex(matrix)
         unit = (matrix.diagonal() - 1).abs().max() < 1e-4

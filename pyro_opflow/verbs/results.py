@@ -22,23 +22,24 @@ def groups_of(run: Run) -> Groups:
     """Each chain is one population, and lists its walkers' paths one after another."""
     survey, history, chains = run.target.survey, run.best_history, run.ensemble.shape[1]
     size = sum(site.value.numel() for site in survey.kept.values())
-    records = history.stacked().flatten(1, 2) if history else torch.empty(chains, 0, size)
+    records = history.records().flatten(1, 2) if history else torch.empty(chains, 0, size)
     labels = _Labels(survey)
     posterior = {n: labels.array(n, v, survey.kept[n]) for n, v in survey.unpack(records).items()}
-    stats = {
-        name: (DRAW_DIMS, _numpy(torch.stack(steps, 3)[0].flatten(1)))
-        for name, steps in zip(Outcome._fields, zip(*history.outcomes, strict=True), strict=False)
-    }
+    outcomes = history.outcomes()._asdict() if history else {}
+    stats = {name: (DRAW_DIMS, _numpy(values.flatten(1))) for name, values in outcomes.items()}
     groups = {"posterior": xr.Dataset(posterior), "sample_stats": xr.Dataset(stats)}
     wanted = run.sampler.pointwise
     if wanted is None:
         small = records.shape[:2].numel() * observation_count(run.target) <= MAX_POINTWISE
-        wanted = small and run.ended_by in ("", "its step budget")
+        wanted = small and not run.cut_short
     if wanted and history and survey.observed:
         groups |= _pointwise_groups(run, records, labels)
     draws = {"chain": np.arange(chains), "draw": np.arange(records.shape[1])}
     groups = {n: g.assign_coords(draws) if "draw" in g.dims else g for n, g in groups.items()}
-    groups["posterior"].attrs = {"inference_library": "pyro_opflow", "converged": int(run.converged)}
+    groups["posterior"].attrs = {
+        "inference_library": "pyro_opflow",
+        "converged": int(run.converged),
+    }
     groups["sampler_state"] = xr.Dataset(
         {n: ([f"{n}_{i}" for i in range(t.ndim)], _numpy(t)) for n, t in run.state().items()}
     )
@@ -49,7 +50,9 @@ def container(groups: Groups) -> Any:
     """An `InferenceData` under ArviZ 0.x, and a `DataTree` under 1.x."""
     import arviz  # Slow to import, and 0.x writes a file when it is.
 
-    return arviz.InferenceData(**groups) if arviz.__version__ < "1" else xr.DataTree.from_dict(groups)
+    return (
+        arviz.InferenceData(**groups) if arviz.__version__ < "1" else xr.DataTree.from_dict(groups)
+    )
 
 
 def resume(run: Run, result: Any) -> None:
@@ -57,16 +60,20 @@ def resume(run: Run, result: Any) -> None:
     if not hasattr(result, "sampler_state"):
         raise ValueError("resume= needs a result of `sample` or `regress`, with its sampler_state")
 
-    def tensors(group: Any) -> dict[str, Tensor]:
-        return {n: torch.tensor(v.values, device=target.device) for n, v in group.data_vars.items()}
+    def tensors(group: str) -> dict[str, Tensor]:
+        arrays = result[group].data_vars if hasattr(result, group) else {}
+        return {name: torch.tensor(v.values, device=target.device) for name, v in arrays.items()}
 
-    state, draws = tensors(result.sampler_state), tensors(result.posterior) if hasattr(result, "posterior") else {}
-    same_sites = all(n in draws and draws[n].shape[2:] == s.value.shape for n, s in kept.items())
-    if state["position"].shape[-1] != target.survey.size or not same_sites:
-        raise ValueError("resume= holds a run of another model: its sites or their shapes differ")
-    records = torch.cat([draws[n].reshape(*draws[n].shape[:2], s.value.numel()) for n, s in kept.items()], 2)
-    stats = tensors(result.sample_stats) if records.numel() else dict.fromkeys(Outcome._fields, records)
-    run.restore(state, records, Outcome(**stats))
+    state, draws, stats = map(tensors, ("sampler_state", "posterior", "sample_stats"))
+    shapes = {name: site.value.shape for name, site in kept.items()}
+    same_sites = not stats or shapes == {name: draws[name].shape[2:] for name in draws}
+    if not same_sites or state["position"].shape[1::2] != (run.sampler.chains, target.survey.size):
+        raise ValueError("resume= holds a run of another model, or with another number of chains")
+    if stats:
+        records = torch.cat([draws[name][..., None].flatten(2) for name in kept], 2)
+        run.restore(state, [records, *(stats[name] for name in Outcome._fields)])
+    else:
+        run.restore(state, [])
 
 
 def _pointwise_groups(run: Run, records: Tensor, labels: "_Labels") -> Groups:

@@ -32,7 +32,9 @@ def sample(
     return container(sample_groups(bind(model, args, kwargs), seed, progress, sampler))
 
 
-def bind(model: Callable[..., Any], args: tuple, kwargs: dict[str, Any], also: str = "") -> Callable[[], Any]:
+def bind(
+    model: Callable[..., Any], args: tuple, kwargs: dict[str, Any], also: str = ""
+) -> Callable[[], Any]:
     """`model` with its arguments, none of which may be named like ours."""
     parameters = inspect.signature(getattr(model, "forward", model)).parameters
     bound = getattr(model, "keywords", {})

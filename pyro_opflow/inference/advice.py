@@ -1,0 +1,33 @@
+"""What to tell a user whose run fell short."""
+
+from pyro_opflow.inference.convergence import FROZEN, MAX_DRIFT, MAX_RHAT, Diagnostics
+from pyro_opflow.inference.sites import Survey
+
+CARRY_ON = "For more time pass Sampler(seconds=...), with resume=result to carry on."
+
+
+class ConvergenceWarning(UserWarning):
+    """The draws cannot be trusted to be from the posterior."""
+
+
+def complaint(ended_by: str, figures: Diagnostics | None, survey: Survey, ess: float) -> str:
+    if figures is None:
+        return f"sampling ended by {ended_by} with too few draws to check. {CARRY_ON}"
+    shortfall = figures.shortfall(ess)
+    failed = [repr(name) for name, part in survey.split(shortfall).items() if (part > 1).any()]
+    worst = int(shortfall.argmax())
+    name, place = survey.locate(worst)
+    if figures.drift[worst] > MAX_DRIFT:
+        advice = "The walkers are still drifting, so the run needs more time."
+    elif figures.frozen[worst] > FROZEN:
+        advice = (
+            "The walkers cross the posterior slowly or not at all: it may have separate modes. "
+            "More of them, as in Sampler(walkers=512), weigh modes better."
+        )
+    else:
+        advice = "If more time does not help, tighten its prior or write it non-centred."
+    return (
+        f"sampling ended by {ended_by} before {', '.join(failed)} converged: "
+        f"{name}{list(place) or ''} has R-hat {figures.rhat[worst]:.3f} (wanted {MAX_RHAT}) "
+        f"and bulk ESS {figures.ess[worst]:.0f} (wanted {ess:.0f}). {advice} {CARRY_ON}"
+    )
