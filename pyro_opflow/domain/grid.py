@@ -90,8 +90,8 @@ class Grid:
 
     @property
     def unit_points(self) -> Tensor:
-        """`points`, with the domain mapped to the unit cube."""
-        return (self.points - self.points.amin(0)) / self.extent
+        """`points`, with the domain mapped to the unit cube, and rounded so that units break no tie."""
+        return ((self.points - self.points.amin(0)) / self.extent * 2**24).round() / 2**24
 
     def locate(self, x: Any) -> list[Tensor]:
         """Users' points, ``(m,)`` on a line or ``(m, axes)``, as an ``(m,)`` tensor per axis."""

@@ -21,7 +21,7 @@ class DenseFactor(nn.Module):
         super().__init__()
         # Subnormal numbers, common far from the diagonal, slow a product down many times over.
         negligible = tril.abs() < 1e-15 * tril.diagonal(0, -2, -1)[..., None]
-        self.register_buffer("tril", tril.masked_fill(negligible, 0))
+        self.register_buffer("tril", tril.masked_fill(negligible, 0).contiguous())
         self.register_buffer("order", order)
         self.register_buffer("rank", None if order is None else order.argsort())
 

@@ -1,9 +1,11 @@
 """Observations, their log likelihoods, and posterior predictions of them."""
 
 import contextlib
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from pyro_opflow.inference.handlers import Batch, Pointwise
 from pyro_opflow.inference.minibatches import partition
@@ -58,12 +60,30 @@ def _replay(target: Target, records: Tensor, batch: Batch) -> Notes:
             target.model()
         return replay.notes
 
+    def one_of_many(record: Tensor) -> Notes:
+        with _OwnNoise(record):
+            return one(record)
+
     def many(rows: Tensor) -> Notes:
         if target.maps_walkers:
             # Some distributions cannot draw under vmap, though they can be scored.
             with contextlib.suppress(RuntimeError):
-                return mapped(one, True, randomness="different")(rows)
+                return mapped(one_of_many, True, randomness="different")(rows)
         return mapped(one, False)(rows)
 
     parts = [many(rows) for rows in records.split(max(1, WORK_PER_CALL // target.work))]
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
+
+
+class _OwnNoise(TorchFunctionMode):
+    """Distributions draw by filling an empty tensor, which vmap allows only if it is mapped."""
+
+    FILLERS = (Tensor.cauchy_, Tensor.exponential_, Tensor.normal_, Tensor.uniform_)
+
+    def __init__(self, like: Tensor) -> None:
+        self.like = like
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in self.FILLERS:
+            args = self.like.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:]
+        return func(*args, **kwargs or {})

@@ -143,7 +143,7 @@ class Preconditioner:
 
 def _gram(x: Tensor) -> Tensor:
     gram = x.mT @ x
-    return gram + (1e-6 * gram.diagonal(0, -2, -1) + 1e-30).diag_embed()
+    return gram + (1e-12 * gram.diagonal(0, -2, -1) + 1e-30).diag_embed()
 
 
 def _powers(matrix: Tensor, *powers: float) -> list[Tensor]:

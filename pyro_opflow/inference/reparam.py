@@ -42,6 +42,6 @@ class _White(Reparam):
             obs=None if value is None else prior.to_white(value)[0],
             infer={"is_observed": msg["is_observed"]},  # An initial value is not an observation.
         )
-        value = prior.from_white(white)
+        value = prior.from_white(white) if value is None else value
         delta = dist.Delta(value, event_dim=fn.event_dim).mask(False)
         return {"fn": delta, "value": value, "is_observed": True}

@@ -53,9 +53,15 @@ class Run:
         return max(self.history, self.superseded, key=len)
 
     @property
+    def ess(self) -> float:
+        """Walkers that sit still add up to an ESS too. That counts only if tempering placed them."""
+        mixing = 0 if self.ensemble.weighs_modes else 2 * math.prod(self.ensemble.shape)
+        return max(self.sampler.ess, mixing)
+
+    @property
     def converged(self) -> bool:
         figures = self.diagnostics
-        return figures is not None and bool(figures.shortfall(self.sampler.ess).max() <= 1)
+        return figures is not None and bool(figures.shortfall(self.ess).max() <= 1)
 
     @property
     def cut_short(self) -> bool:
@@ -80,7 +86,7 @@ class Run:
             history = self.best_history
             self.diagnostics = diagnose(history.records()) if len(history) >= 4 else None
         if not self.converged:
-            message = complaint(self.ending, self.diagnostics, self.target.survey, self.sampler.ess)
+            message = complaint(self.ending, self.diagnostics, self.target.survey, self.ess)
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
         if self.target.failures:
             warnings.warn(
@@ -105,6 +111,8 @@ class Run:
         return ensemble.walkers.record, outcome
 
     def _converge(self) -> Ending:
+        if self.target.loop_reason and not self.bar.disable:
+            self.bar.write(f"Running one walker at a time, as torch.vmap raised {self.target.loop_reason}")
         self._warm_up(self.ensemble)
         self._collect(self.ensemble, self.history, self._first_length())
         spent = 0.0
@@ -123,7 +131,7 @@ class Run:
 
     def _try_harder(self, figures: Diagnostics) -> None:
         ensemble, history = self.ensemble, self.history
-        shortfall, worst = figures.shortfall(self.sampler.ess).max(0)
+        shortfall, worst = figures.shortfall(self.ess).max(0)
         drifting, can_stride = figures.drift.max() > MAX_DRIFT, ensemble.stamina < MAX_STAMINA
         can_widen = ensemble.weighs_modes and ensemble.shape[2] < MAX_WIDENING * self.first_size
         if figures.frozen[worst] > FROZEN and can_widen and not drifting:

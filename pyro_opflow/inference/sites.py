@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -208,16 +209,16 @@ def _check_observation(msg: Any) -> None:
     unmasked = log_prob.isnan() & (True if msg["mask"] is None else msg["mask"])
     if value.isinf().any() or (value.isnan().any() and unmasked.any()):
         raise ModelError(f"site {name!r} observes NaN or infinite values: drop or mask them")
-    if log_prob.numel() > max(value.numel(), msg["fn"].batch_shape.numel()):
+    if log_prob.numel() > max(value.numel(), math.prod(msg["fn"].batch_shape)):
         raise ModelError(
             f"site {name!r} compares observations of shape {tuple(value.shape)} with a "
-            f"distribution of shape {tuple(msg['fn'].shape())}, each with each: match the shapes"
+            f"batch of shape {tuple(msg['fn'].batch_shape)}, each with each: match the shapes"
         )
 
 
 def _site(msg: Any) -> Site:
     value, fn, prior = msg["value"], msg["fn"], innermost(msg["fn"])
-    batch_dims = value.ndim - fn.event_dim
+    batch_dims = value.ndim - len(fn.event_shape)
     plates = {
         batch_dims + frame.dim: frame.name
         for frame in msg["cond_indep_stack"]

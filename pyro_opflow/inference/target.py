@@ -37,6 +37,7 @@ class Target:
         self.dtype = reduce(torch.promote_types, [loc.dtype for loc in latents])
         self.device = latents[0].device
         self.failures = 0
+        self.loop_reason = ""
         self.last_failure: Exception | None = None
         self.before_each_call: Callable[[], None] = lambda: None
         self._probe()
@@ -131,8 +132,10 @@ class Target:
                 setattr(self, flag, True)
                 try:
                     self._evaluate(plain.position.expand(1, 2, -1), batches)
-                except Exception:
+                except Exception as error:
                     setattr(self, flag, False)
+                    if not self.maps_walkers:
+                        self.loop_reason = f"{type(error).__name__}: {error}".split(". ")[0]
 
     def _diagnosis(self, batches: Batch) -> str:
         if self.last_failure:

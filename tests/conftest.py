@@ -1,0 +1,25 @@
+import matplotlib
+import pyro
+import pytest
+from examples import HOURS, regimes
+
+import pyro_opflow as opflow
+
+matplotlib.use("agg")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    pyro.set_rng_seed(0)
+    pyro.clear_param_store()
+
+
+@pytest.fixture(scope="session")
+def learned():
+    """A small prior that is far from Gaussian."""
+    return opflow.fit(regimes(1500), HOURS, seed=0, progress=False)
+
+
+@pytest.fixture(scope="session")
+def gp():
+    return opflow.MaternGP(HOURS, lengthscale=4.0, nu=1.5)

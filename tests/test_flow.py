@@ -1,0 +1,143 @@
+import copy
+import pickle
+
+import numpy as np
+import pyro
+import pytest
+import torch
+from examples import QUIET, regimes
+from torch.distributions import TransformedDistribution, biject_to
+
+import pyro_opflow as opflow
+from pyro_opflow.flow.bijections import bend, knob_count, unbend
+from pyro_opflow.training.levels import Course
+
+FLOWS = {
+    "curve": ((40,), None, None),
+    "two points": ((2,), None, None),
+    "field": ((5, 4), None, None),
+    "volume": ((2, 3, 3), None, None),
+    "channels": ((7,), 3, None),
+    "field with channels": ((3, 4), 2, None),
+    "floor": ((9,), None, (0, None)),
+    "ceiling": ((9,), None, (None, 1)),
+    "interval": ((9,), None, (0, 1)),
+}
+DEVICES = [
+    "cpu",
+    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")),
+]
+
+
+def random_coupling(course, level):
+    coupling = course._coupling(level)
+    for weight in coupling.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    return coupling
+
+
+@pytest.fixture(params=FLOWS)
+def flow(request, monkeypatch, device):
+    """A prior with every level in place, and random weights."""
+    monkeypatch.setattr(Course, "learn", random_coupling)
+    shape, channels, limits = FLOWS[request.param]
+    data = 0.3 + 0.4 * torch.rand(60, *[channels] * bool(channels), *shape, device=device)
+    return opflow.fit(data, opflow.Grid(shape), limits=limits, dtype=torch.float64, **QUIET)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+def test_every_flow_inverts_and_has_autograds_log_determinant(flow, tmp_path):
+    transform, latent = flow.transform, flow.base_dist.sample((2, 3))
+    u = transform(latent)
+    assert u.shape == (2, 3, *flow.event_shape)
+    torch.testing.assert_close(transform.inv(u), latent)
+    jacobian = torch.autograd.functional.jacobian(transform, latent[0, 0])
+    log_det = jacobian.reshape(u[0, 0].numel(), -1).slogdet()[1]
+    torch.testing.assert_close(transform.log_abs_det_jacobian(latent, u)[0, 0], log_det)
+    torch.testing.assert_close(flow.log_prob(u), TransformedDistribution.log_prob(flow, u))
+    torch.testing.assert_close(torch.vmap(flow.from_white)(latent), flow.from_white(latent))
+    assert flow.support.check(biject_to(flow.support)(torch.randn_like(u))).all()
+
+    flow.save(tmp_path / "prior")
+    loaded = opflow.load(tmp_path / "prior").to(flow.device)
+    torch.testing.assert_close(loaded.log_prob(u), flow.log_prob(u))
+    torch.testing.assert_close(loaded.transform(latent), u)
+    single = flow.to(torch.float32).log_prob(u)
+    torch.testing.assert_close(single, flow.log_prob(u).float(), atol=0.01, rtol=1e-3)
+
+    transform.requires_grad_(True)
+    flow.log_prob(u).sum().backward()
+    assert all(weight.grad.abs().max() > 0 for weight in transform.parameters())
+
+
+def test_edge_of_the_flow_is_confined(monkeypatch):
+    monkeypatch.setattr(Course, "learn", random_coupling)
+    data = torch.randn(80, 6).clamp(-0.5, 1)
+    prior = opflow.fit(data, limits=(-0.5, 1), dtype=torch.float64, **QUIET)
+    white = torch.randn(50, 6).double()
+    u = prior.from_white(white)
+    clear = ((u + 0.5).minimum(1 - u) > 1e-7).all(1)
+    assert u.min() >= -0.5 and u.max() <= 1 and (u[clear].min() < -0.49)
+    for z, value in zip(white[clear], u[clear], strict=True):
+        back, log_det = prior.to_white(value)
+        torch.testing.assert_close(back, z, atol=1e-5, rtol=0)
+        truth = torch.autograd.functional.jacobian(prior.from_white, z).slogdet()[1]
+        torch.testing.assert_close(log_det, -truth, atol=1e-5, rtol=0)
+    assert prior.log_prob(data).isfinite().all()
+
+
+@pytest.mark.parametrize("bins", [0, 1, 6])
+def test_bijections_are_monotone_invertible_and_start_as_the_identity(bins):
+    x = torch.linspace(-30, 30, 601).double().requires_grad_()
+    torch.testing.assert_close(bend(x, torch.zeros(601, knob_count(bins)).double()), x)
+    for knobs in 2 * torch.randn(20, 1, knob_count(bins)).double().expand(-1, 601, -1):
+        y = bend(x, knobs)
+        back, log_slope = unbend(y, knobs)
+        torch.testing.assert_close(back, x)
+        torch.testing.assert_close(-log_slope, torch.autograd.grad(y.sum(), x)[0].log())
+
+
+def test_each_loss_reflects_the_current_weights(learned):
+    prior, data = copy.deepcopy(learned), torch.tensor(regimes(20, seed=5)).float() + 0.3
+    optimiser = torch.optim.Adam(prior.transform.requires_grad_().parameters(), 1e-3)
+    losses = []
+    for _ in range(8):
+        optimiser.zero_grad()
+        losses.append(-prior.log_prob(data).mean())
+        assert losses[-1] == -copy.deepcopy(prior).log_prob(data).mean()
+        losses[-1].backward()
+        optimiser.step()
+    assert losses[-1] < losses[0]
+
+
+def test_foreign_curves_have_one_finite_density_alone_or_in_a_batch(learned):
+    curves = np.stack([np.zeros(12), np.full(12, 1e3), np.arange(12) % 2, *regimes(3, seed=9)])
+    together = learned.log_prob(curves)
+    assert together.shape == (6,) and together.isfinite().all()
+    alone = torch.stack([learned.log_prob(curve) for curve in curves])
+    torch.testing.assert_close(alone, together, rtol=1e-4, atol=1e-3)
+
+
+def test_copies_agree_even_after_pyro_module(learned, tmp_path):
+    prior, u = copy.deepcopy(learned), learned.sample((4,))
+    pyro.module("flow", prior.transform.requires_grad_())
+    prior.transform.inv(u)
+    prior.save(tmp_path / "prior")
+    for twin in (
+        copy.deepcopy(prior),
+        pickle.loads(pickle.dumps(prior)),
+        opflow.load(tmp_path / "prior"),
+    ):
+        assert torch.equal(twin.log_prob(u), learned.log_prob(u))
+
+
+@pytest.mark.parametrize("shape", [(3,), (7,), (3, 5)])
+def test_odd_tiny_and_oblong_grids_keep_their_shape(shape, monkeypatch):
+    monkeypatch.setattr(Course, "learn", random_coupling)
+    prior = opflow.fit(torch.randn(40, *shape), opflow.Grid(shape), **QUIET)
+    white = torch.randn(2, *shape)
+    torch.testing.assert_close(prior.to_white(prior.from_white(white))[0], white, atol=1e-4, rtol=0)
