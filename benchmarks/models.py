@@ -39,10 +39,13 @@ def solar_prior(stride):
 def compare(draws, mean, sd):
     draws = torch.as_tensor(np.asarray(draws)).double().reshape(-1, len(mean))
     error, spread = (draws.mean(0) - mean) / sd, draws.std(0) / sd
-    print(f"  worst mean error {error.abs().max():.2f} sd; sd ratio {spread.min():.2f} to {spread.max():.2f}")
+    print(
+        f"  worst mean error {error.abs().max():.2f} sd; "
+        f"sd ratio {spread.min():.2f} to {spread.max():.2f}"
+    )
 
 
-def subjects(count=300, readings=5):
+def subjects(count=300, readings=5, kinds=("Matérn", "learned")):
     """Each subject has a function of its own. The noise and a treatment effect are shared."""
     learned = solar_prior(4)[0]
     matern = opflow.MaternGP(learned.grid, 4.0, 1.5, variance=200.0**2)
@@ -59,7 +62,8 @@ def subjects(count=300, readings=5):
             return pyro.sample("y", dist.Normal(mean, noise), obs=y)
 
     truth = {"noise": torch.tensor(40.0), "effect": torch.tensor(60.0)}
-    for name, prior in ("Matérn", matern), ("learned", learned):
+    for name in kinds:
+        prior = learned if name == "learned" else matern
         y = pyro.condition(model, truth)(prior, None)
         result = timed(f"{count} subjects, {name}", opflow.sample, model, prior, y, **QUIET)
         print(f"  converged: {bool(result.posterior.converged)}; true noise 40, effect 60")
@@ -128,7 +132,9 @@ def solver():
 
     result = timed("solver, no budget", opflow.sample, model, **QUIET)
     design = torch.autograd.functional.jacobian(Tank.apply, torch.ones(16)).double()
-    covariance = (prior.correlation(prior.grid.points).inverse() + design.T @ design / 0.02**2).inverse()
+    covariance = (
+        prior.correlation(prior.grid.points).inverse() + design.T @ design / 0.02**2
+    ).inverse()
     truth = covariance @ design.T @ y.double() / 0.02**2, covariance.diag().sqrt()
     compare(result.posterior["inflow"], *truth)
     result = None
@@ -142,7 +148,16 @@ def solver():
 def calibration():
     """Simulation-based calibration of the regression model, with its noise inferred."""
     arguments = solar_prior(4)[0], [7.0, 9.5, 12.0, 12.0, 14.5, 17.0], np.zeros(6)
-    print(timed("calibration", opflow.calibrate, opflow.regression_model, *arguments, simulations=60, **QUIET))
+    print(
+        timed(
+            "calibration",
+            opflow.calibrate,
+            opflow.regression_model,
+            *arguments,
+            simulations=60,
+            **QUIET,
+        )
+    )
 
 
 CASES = {case.__name__: case for case in (million, solver, subjects, calibration)}

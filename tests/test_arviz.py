@@ -146,4 +146,9 @@ def test_each_prediction_has_its_own_noise(likelihood):
 
     result = opflow.sample(model, sampler=opflow.Sampler(walkers=32), **QUIET)
     given = likelihood(torch.tensor(result.posterior["a"].values)[..., None])
-    assert_posterior((torch.tensor(result.posterior_predictive["y"].values) - given.mean) / given.variance.sqrt(), 0, 1)
+    assert_posterior(
+        (torch.tensor(result.posterior_predictive["y"].values) - given.mean)
+        / given.variance.sqrt(),
+        0,
+        1,
+    )

@@ -10,6 +10,7 @@ from torch.distributions import TransformedDistribution, biject_to
 
 import pyro_opflow as opflow
 from pyro_opflow.flow.bijections import bend, knob_count, unbend
+from pyro_opflow.flow.layers import Confine
 from pyro_opflow.training.levels import Course
 
 FLOWS = {
@@ -74,7 +75,7 @@ def test_every_flow_inverts_and_has_autograds_log_determinant(flow, tmp_path):
     assert all(weight.grad.abs().max() > 0 for weight in transform.parameters())
 
 
-def test_edge_of_the_flow_is_confined(monkeypatch):
+def test_draws_near_the_limits_invert_with_autograds_log_determinant(monkeypatch):
     monkeypatch.setattr(Course, "learn", random_coupling)
     data = torch.randn(80, 6).clamp(-0.5, 1)
     prior = opflow.fit(data, limits=(-0.5, 1), dtype=torch.float64, **QUIET)
@@ -141,3 +142,16 @@ def test_odd_tiny_and_oblong_grids_keep_their_shape(shape, monkeypatch):
     prior = opflow.fit(torch.randn(40, *shape), opflow.Grid(shape), **QUIET)
     white = torch.randn(2, *shape)
     torch.testing.assert_close(prior.to_white(prior.from_white(white))[0], white, atol=1e-4, rtol=0)
+
+
+def test_data_on_either_limit_have_the_density_of_a_point_just_inside():
+    confine = Confine(0.0, 100.0, torch.linspace(0.01, 2, 500))
+    for limit in 0.0, 100.0:
+        on = torch.full((500,), limit)
+        torch.testing.assert_close(confine.inverse(on), confine.inverse(confine.inside(on)))
+    assert confine.inverse(torch.full((500,), 1e-7))[1].isfinite()
+
+
+def test_a_flow_refuses_another_latent_process(learned, gp):
+    with pytest.raises(ValueError, match="this very latent"):
+        opflow.OpFlow(gp, learned.transform)

@@ -59,7 +59,7 @@ def test_time_axes_take_times_in_any_zone():
     prior, u = prior_on(Grid.from_coords(times)), [0.0, 24.0, 48.0]
     in_paris = pd.Series(pd.to_datetime(["2024-03-01 07:00"]).tz_localize("Europe/Paris"))
     assert prior.at(u, in_paris).item() == pytest.approx(6)
-    assert prior.at(u, np.array(["2024-03-03"], "M8[D]")).item() == 48
+    assert prior.at(u, times[-1]).item() == 48
     with pytest.raises(ValueError, match="must hold datetimes"):
         prior.at(u, [1.0])
 

@@ -193,6 +193,64 @@ def test_float64_and_outer_handlers(gp):
     assert_posterior(result.posterior["u"], *exact())
 
 
+def test_obs_mask_imputes_the_missing_entries():
+    def model():
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        with pyro.plate("data", 2):
+            seen = torch.tensor([False, True])
+            pyro.sample("y", dist.Normal(a, 1.0), obs=torch.tensor([0.0, 2.0]), obs_mask=seen)
+
+    result = opflow.sample(model, **QUIET)
+    assert_posterior(result.posterior["a"], 1, 0.5**0.5)
+    assert_posterior(result.posterior["y"][..., 0], 1, 1.5**0.5)
+    assert result.log_likelihood["y_observed"]["y_observed_dim_0"].values.tolist() == [1]
+
+
+def test_mixture_priors_bare_likelihoods_and_lists_of_latents():
+    class Bare(dist.TorchDistribution):
+        def __init__(self, loc):
+            self.loc = loc
+            super().__init__(validate_args=False)
+
+        def log_prob(self, value):
+            return -((value - self.loc) ** 2) / 2
+
+    plane = opflow.MaternGP(opflow.Grid((2, 2), [(-9, 9)] * 2), 1.0, 0.5)
+
+    def model():
+        bumps = dist.Normal(torch.tensor([-1.0, 1.0]), 1.0)
+        a = pyro.sample("a", dist.MixtureSameFamily(dist.Categorical(torch.ones(2)), bumps))
+        same = plane.at([[-9, 9], [-9, 9]], [[0.5, a]])[0]
+        pyro.sample("y", Bare(same), obs=torch.tensor(0.0))
+        pyro.sample("flat", dist.Uniform(-0.5, 0.5), obs=torch.tensor(0.0))
+
+    result = opflow.sample(model, **QUIET)
+    assert_posterior(result.posterior["a"], 0, 0.75**0.5)
+    assert result.log_likelihood["flat"].shape == result.posterior["a"].shape
+
+
+def test_a_model_may_differentiate_its_own_function(gp):
+    def model():
+        u, x = pyro.sample("u", gp), torch.tensor([4.5], requires_grad=True)
+        (slope,) = torch.autograd.grad(gp.at(u, x).sum(), x, create_graph=True)
+        pyro.sample("y", dist.Normal(slope[0], 0.1), obs=torch.tensor(0.5))
+
+    truth = gaussian_posterior(COVARIANCE, np.diff(np.eye(12), axis=0)[[4]], [0.5], 0.01)
+    assert_posterior(opflow.sample(model, **QUIET).posterior["u"], *truth)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_a_prior_on_a_gpu_beside_a_scalar_site_on_the_cpu():
+    def model(prior, y):
+        pyro.sample("gain", dist.LogNormal(0.0, 0.1))
+        readings_model(prior, y=y)
+
+    result = opflow.sample(
+        model, opflow.MaternGP(HOURS, 4.0, 1.5, device="cuda"), Y.cuda(), **QUIET
+    )
+    assert_posterior(result.posterior["u"], *exact())
+
+
 def normal(name="a"):
     return pyro.sample(name, dist.Normal(0.0, 1.0))
 

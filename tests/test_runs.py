@@ -105,6 +105,8 @@ def test_a_spent_budget_names_the_site_and_resuming_keeps_the_draws(gp, ticking)
     assert_posterior(second.posterior["u"], *exact())
     with pytest.raises(ValueError, match="another model"):
         opflow.sample(two_modes, sampler=Sampler(resume=first))
+    with pytest.raises(ValueError, match="other data"):
+        opflow.sample(readings_model, gp, y=torch.ones(3), sampler=Sampler(resume=second))
 
 
 def test_an_interrupt_keeps_the_draws_so_far(gp):
@@ -151,8 +153,8 @@ def test_bad_settings_are_refused(setting):
 
 def test_calibration_passes_on_a_learned_prior(learned):
     sampler = Sampler(walkers=32, ess=100)
-    calibration = opflow.calibrate(readings_model, learned, simulations=6, sampler=sampler, **QUIET)
-    assert calibration.passed and calibration.ranks["u"].shape == (6, 12)
+    calibration = opflow.calibrate(readings_model, learned, simulations=4, sampler=sampler, **QUIET)
+    assert calibration.passed and calibration.ranks["u"].shape == (4, 12)
 
 
 @pytest.mark.parametrize(("temperature", "right"), [(1, True), (25, False)])

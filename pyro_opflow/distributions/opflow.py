@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 from os import PathLike
 from typing import Any
 
+import torch
 from pyro.distributions import TransformedDistribution
 from torch import Tensor
 
@@ -51,6 +52,9 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     def __init__(
         self, latent: MaternGP, transform: OpFlowTransform, report: FitReport | None = None
     ) -> None:
+        standard = (latent.loc == 0).all() and (latent.scale == 1).all()
+        if not standard or getattr(transform.layers[0], "factor", None) is not latent.factor:
+            raise ValueError("the transform must start by whitening this very latent process")
         TransformedDistribution.__init__(self, latent, [transform])
         self.transform, self.report = transform, report
         self.grid, self.channels = latent.grid, latent.channels
@@ -65,7 +69,12 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         return self.transform.pull(value, start=1)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> OpFlow:
-        return OpFlow(self.base_dist.expand(batch_shape), self.transform, self.report)
+        new = copy.copy(self)
+        new.base_dist, new._batch_shape = (
+            self.base_dist.expand(batch_shape),
+            torch.Size(batch_shape),
+        )
+        return new
 
     def to(self, *args: Any, **kwargs: Any) -> OpFlow:
         """A copy on another device or in another dtype; the arguments are `Tensor.to`'s."""

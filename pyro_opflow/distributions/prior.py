@@ -10,6 +10,7 @@ from torch import Tensor
 from pyro_opflow.arrays import as_floats
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import is_mapped, stencil
+from pyro_opflow.domain.labels import Channels, on_grid
 
 MAX_VALUES = 4096  # Covariances are dense: memory grows with its square, and time with its cube.
 
@@ -18,7 +19,7 @@ class FunctionPrior:
     """A distribution over functions on `grid`, as an invertible map of white noise."""
 
     grid: Grid
-    channels: tuple[str | int, ...] | None
+    channels: Channels
     dtype: torch.dtype
     device: torch.device
     batch_shape: torch.Size
@@ -71,7 +72,7 @@ class FunctionPrior:
         return (around.unflatten(-1, corners.shape) * weights.to(flat.dtype)).sum(-2)
 
     def _function(self, values: Any) -> Tensor:
-        values = as_floats(values, "a function")
+        values = as_floats(on_grid(values, self.grid, self.channels), "a function")
         if values.shape[-len(self.event_shape) :] != self.event_shape:
             raise ValueError(
                 f"a function of this prior has shape {tuple(self.event_shape)}, "

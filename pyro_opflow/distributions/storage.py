@@ -87,7 +87,7 @@ def _digest(description: str, tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256(description.encode())
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        digest.update(tensor.numpy())
+        digest.update(tensor.numpy().data)
     return digest.hexdigest()
 
 
@@ -105,7 +105,8 @@ def _describe(item: Any, tensors: dict[str, Tensor]) -> Any:
         parts = [_describe(part, tensors) for part in (arguments, state)]
         return {"module": [type(item).__name__, *parts]}
     if isinstance(item, Grid):
-        return {"grid": [item.names, [(axis.dtype.str, axis.tolist()) for axis in item.coords]]}
+        axes = [(axis.dtype.str, axis.tolist()) for axis in item.coords]
+        return {"grid": [item.names, axes, item.zoned]}
     if isinstance(item, torch.dtype):
         return {"dtype": str(item)}
     if isinstance(item, dict):
@@ -123,8 +124,10 @@ def _build(item: Any, tensors: dict[str, Tensor]) -> Any:
             module = MODULES[name](**_build(arguments, tensors))
             module.load_state_dict(_build(state, tensors), strict=False, assign=True)
             return module
-        case {"grid": [names, axes]}:
-            return Grid.from_coords(*(np.array(axis, kind) for kind, axis in axes), names=names)
+        case {"grid": [names, axes, zoned]}:
+            grid = Grid.from_coords(*(np.array(axis, kind) for kind, axis in axes), names=names)
+            grid.zoned = tuple(zoned)
+            return grid
         case {"dtype": name}:
             return DTYPES[name]
         case {"dict": entries}:

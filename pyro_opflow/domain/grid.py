@@ -28,6 +28,7 @@ class Grid:
 
     coords: tuple[np.ndarray, ...]
     names: tuple[str, ...]
+    zoned: tuple[bool, ...]  # Whether an axis's datetimes came with a zone, and so are in UTC.
 
     def __init__(
         self, shape: int | Sequence[int], bounds: Any = None, names: Sequence[str] | None = None
@@ -60,6 +61,7 @@ class Grid:
         if len(self.names) != len(axes) or len(set(self.names)) != len(axes):
             raise ValueError(f"{len(axes)} axes need {len(axes)} different names; got {names}")
         self.coords = tuple(map(_axis, axes, self.names))
+        self.zoned = tuple(map(_has_zone, axes))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,7 +92,7 @@ class Grid:
 
     @property
     def unit_points(self) -> Tensor:
-        """`points`, with the domain mapped to the unit cube, and rounded so that units break no tie."""
+        """`points`, in the unit cube, rounded so that the choice of units breaks no tie."""
         return ((self.points - self.points.amin(0)) / self.extent * 2**24).round() / 2**24
 
     def locate(self, x: Any) -> list[Tensor]:
@@ -107,12 +109,16 @@ class Grid:
                 wanted = "(m,)" if self.ndim == 1 else f"(m, {self.ndim})"
                 raise ValueError(f"x must have shape {wanted} on this grid, not {tuple(x.shape)}")
             columns = [x[:, i] for i in range(self.ndim)]
+        for column, axis, zoned in zip(columns, self.coords, self.zoned, strict=True):
+            dated = axis.dtype.kind == "M" and _times(column) is not None
+            if dated and _has_zone(column) != zoned:
+                raise ValueError(f"x must {'' if zoned else 'not '}have a time zone, like the grid")
         return [_numbers(c, axis, "x") for c, axis in zip(columns, self.coords, strict=True)]
 
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, Grid)
-            and self.names == other.names
+            and (self.names, self.zoned) == (other.names, other.zoned)
             and all(map(np.array_equal, self.coords, other.coords))
         )
 
@@ -126,12 +132,18 @@ class Grid:
 
 def _times(values: Any) -> np.ndarray | None:
     """`values` as numpy datetimes (zoned ones in UTC) or durations, if that is what they are."""
-    kind = None if isinstance(values, Tensor) else pd.api.types.infer_dtype(np.ravel(values))
+    kind = None if isinstance(values, Tensor) else pd.api.types.infer_dtype(np.asarray(values))
     if kind in ("datetime", "datetime64", "date"):
         return pd.to_datetime(np.asarray(values), utc=True).tz_localize(None).to_numpy("M8[ns]")
     if kind in ("timedelta", "timedelta64"):
         return pd.to_timedelta(np.asarray(values)).to_numpy("m8[ns]")
     return None
+
+
+def _has_zone(values: Any) -> bool:
+    return not isinstance(values, Tensor) and any(
+        getattr(value, "tzinfo", None) for value in np.ravel(np.asarray(values))[:1]
+    )
 
 
 def _axis(values: Any, name: str) -> np.ndarray:

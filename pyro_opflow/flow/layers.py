@@ -84,17 +84,23 @@ class Confine(Layer):
         if self.low is not None:
             x = self.low + self.softness * softplus((x - self.low) / self.softness)
         if self.high is not None:
-            x = self.high - self.softness * softplus((self.high - x) / self.softness)
+            # Two forms of one function, each exact in floats near one of the limits.
+            over = (x - self.high) / self.softness
+            x = torch.where(
+                over < 0,
+                x - self.softness * softplus(over),
+                self.high - self.softness * softplus(-over),
+            )
         return x.clamp(self.low, self.high)
 
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
         log_det = y.new_zeros(y.shape[:-1])
-        for limit, sign in (self.high, -1), (self.low, 1):
-            if limit is not None:
-                depth = sign * (y - limit) / self.softness
-                depth = torch.where(depth == 0, EDGE, depth)
-                bend = torch.log(-torch.expm1(-depth))
-                y, log_det = limit + sign * self.softness * (depth + bend), log_det - bend.sum(-1)
+        limits = [(end, sign) for end, sign in ((self.high, -1), (self.low, 1)) if end is not None]
+        for limit, _ in limits:
+            y = torch.where(y == limit, self.inside(y), y)
+        for limit, sign in limits:
+            bend = torch.log(-torch.expm1(sign * (limit - y) / self.softness))
+            y, log_det = y + sign * self.softness * bend, log_det - bend.sum(-1)
         return y, log_det
 
     def inside(self, y: Tensor) -> Tensor:

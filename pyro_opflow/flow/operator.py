@@ -20,6 +20,8 @@ class NeuralOperator(nn.Module):
     :param features: How many inputs a source point and a target point have, and how many outputs.
     """
 
+    source: Tensor
+    target: Tensor
     analysis: Tensor
     synthesis: Tensor
     nearest: Tensor

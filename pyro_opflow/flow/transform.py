@@ -32,7 +32,8 @@ class OpFlowTransform(TransformModule):
 
     @property
     def codomain(self) -> constraints.Constraint:  # type: ignore[override]
-        last, values = self.layers[-1], constraints.real
+        last = self.layers[-1]
+        values: constraints.Constraint = constraints.real
         if isinstance(last, Confine):
             if last.high is None:
                 values = constraints.greater_than_eq(last.low)

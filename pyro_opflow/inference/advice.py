@@ -22,7 +22,7 @@ def complaint(ended_by: str, figures: Diagnostics | None, survey: Survey, ess: f
     elif figures.frozen[worst] > FROZEN:
         advice = (
             "The walkers cross the posterior slowly or not at all: it may have separate modes. "
-            "More of them, as in Sampler(walkers=512), weigh modes better."
+            "A new run with more, as in Sampler(walkers=512), weighs modes better."
         )
     else:
         advice = "If more time does not help, tighten its prior or write it non-centred."

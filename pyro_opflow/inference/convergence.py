@@ -52,7 +52,9 @@ def _diagnose(draws: Tensor) -> Diagnostics:
     paths = bulk.reshape(values, -1, steps)
     moved = paths[..., steps // 2 :].mean(-1) - paths[..., : steps // 2].mean(-1)
     drift = moved.mean(-1).abs() - 4 * moved.std(-1) / (chains * walkers) ** 0.5
-    frozen = paths.mean(-1).var(-1) / bulk.var(-1)
+    # Ranks close the gap between modes, so the values themselves are looked at too.
+    spread = draws.flatten(1, 2).mean(-1).var(-1) / flat.var(-1)
+    frozen = torch.fmax(paths.mean(-1).var(-1) / bulk.var(-1), spread)
     figures = rhat, _ess(halves(bulk)), drift, frozen
     constant = (flat == flat[:, :1]).all(1) | flat.isnan().any(1)
     passing = 1.0, torch.inf, 0.0, 0.0

@@ -15,11 +15,11 @@ from pyro_opflow.inference.tempering import next_increment, resample
 
 ACCEPTANCE = 0.7
 JITTER = 4.0
-LENGTH, MAX_STEPS = 1.5, 12
+LENGTH, LONG_LENGTH, MAX_STEPS = 1.5, 4.0, 12
 POOL = 32  # Prior draws for each walker to start from. They need no gradient, so they are cheap.
-MIN_GROWTH = 1.1
+MIN_GROWTH, HASTY_GROWTH = 1.1, 1.25
 MOVES_PER_STAGE = 2
-SETTLING_ROUNDS, MOVES_PER_ROUND = 2, 2
+SETTLING_ROUNDS, MOVES_PER_ROUND = 2, 3
 MEMORY = 1024
 
 
@@ -53,8 +53,8 @@ class Ensemble:
     @property
     def steps(self) -> int:
         """Gradients in one move."""
-        steps = math.ceil(self.stamina * LENGTH / self.angle.median().item())
-        return min(steps, self.stamina * MAX_STEPS)
+        length = LENGTH if self.stamina == 1 else LONG_LENGTH
+        return min(math.ceil(length / self.angle.median().item()), self.stamina * MAX_STEPS)
 
     @property
     def moves_per_draw(self) -> int:
@@ -72,23 +72,24 @@ class Ensemble:
             self._start()
         while (self.beta < self.ceiling).any():
             self._temper()
-        while self.settled < SETTLING_ROUNDS * self.stamina:
+        while self.settled < SETTLING_ROUNDS * self.stamina * (1 if self.weighs_modes else 5):
             self._tune(MOVES_PER_ROUND)
             self.settled += 1
-        self.refit()
 
     def move(self, angle: float | None = None) -> Outcome:
         """One transition of every walker, by the adapted step or by `angle`."""
         # Some walkers always try a short step, which the neck of a funnel needs.
         jitter = JITTER ** (torch.rand_like(self.walkers.excess) - 0.75)
         angles = self.angle[:, None, None] * jitter if angle is None else jitter * 0 + angle
-        return self._advance(self.evaluate, angles)
+        return self._advance(self.evaluate, angles, self.steps)
 
-    def _advance(self, evaluate: Callable[[Tensor], Walkers], angles: Tensor) -> Outcome:
+    def _advance(
+        self, evaluate: Callable[[Tensor], Walkers], angles: Tensor, steps: int
+    ) -> Outcome:
         self.walkers, outcome = langevin(
-            self.walkers, evaluate, self.beta, self.preconditioner, angles, self.steps, self.adjusts
+            self.walkers, evaluate, self.beta, self.preconditioner, angles, steps, self.adjusts
         )
-        self.evaluations += self.steps
+        self.evaluations += steps
         self.on_move()
         return outcome
 
@@ -119,7 +120,8 @@ class Ensemble:
 
     def remember(self) -> None:
         newest = torch.stack([self.walkers.position, self.walkers.gradient]).flatten(2, 3)
-        size = min(max(8 * newest.shape[-1], 2 * newest.shape[2], 128), MEMORY, 8 * newest.shape[2])
+        count, size = newest.shape[2:]
+        size = min(max(8 * size, 2 * count, 128), MEMORY, 8 * count, max(MEMORY**2 // size, 256))
         self.memory = torch.cat([self.memory, newest], 2)[:, :, -size:]
 
     def _start(self) -> None:
@@ -149,7 +151,8 @@ class Ensemble:
         excess, room = self.walkers.excess, self.ceiling - self.beta
         careful = next_increment(excess, room, (self.shape[2] + 1) / 2)
         # With thousands of readings, careful steps are too many. The moves then do the work.
-        rise = careful.maximum(room.minimum((MIN_GROWTH - 1) * self.beta))
+        growth = MIN_GROWTH if self.weighs_modes else HASTY_GROWTH
+        rise = careful.maximum(room.minimum((growth - 1) * self.beta))
         self.weighs_modes &= bool((rise <= 2 * careful).all())
         self.walkers = self.walkers.select(resample(rise[:, None, None] * excess, self.shape[2]))
         self.beta = torch.where(rise < room, self.beta + rise, self.ceiling)
@@ -178,3 +181,4 @@ class Ensemble:
         self.shape = problems, populations, size
         if self.started:
             self.walkers = self.evaluate(state["position"])
+            self.refit()

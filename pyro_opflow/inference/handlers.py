@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_opflow.distributions.prior import FunctionPrior, white_log_prob
-from pyro_opflow.inference.scoring import innermost, is_masked, score
+from pyro_opflow.inference.scoring import innermost, is_masked, score, support_of, unmasked
 from pyro_opflow.inference.sites import ModelError, Survey
 
 # For each subsampled plate, the indices to read and a weight for each.
@@ -44,7 +44,7 @@ class Replay(Messenger):
             raise ModelError(f"latent site {name!r} must appear in every run of the model")
 
     def log_prob(self, msg: Any) -> Tensor:
-        log_prob = score(msg["fn"], msg["value"])
+        log_prob = score(msg["fn"], msg["value"], msg["is_observed"])
         for frame in msg["cond_indep_stack"]:
             if frame.name in self.batch:
                 log_prob = log_prob * self.batch[frame.name][1].reshape(-1, *[1] * (-frame.dim - 1))
@@ -67,14 +67,17 @@ class LogJoint(Replay):
     def latent(self, msg: Any) -> Tensor:
         fn, latent = msg["fn"], self.survey.latents[msg["name"]]
         white = self.position.gather(0, latent.index.flatten()).reshape(latent.index.shape)
-        white = white.to(latent.loc.dtype)
+        white = white.to(latent.loc)
+        if msg["name"].endswith("_unobserved"):
+            # Pyro's `obs_mask` masks the entries that it leaves unused, which would let them drift.
+            msg["mask"] = None
         if isinstance(prior := innermost(fn), FunctionPrior):
             msg["value"] = prior.from_white(white)
             plain = not isinstance(msg["scale"], Tensor) and msg["scale"] == 1
             if not plain or msg["mask"] is not None or is_masked(fn):
                 self._add(self.log_prob(msg), -prior.log_prob(msg["value"]))
         else:
-            bijection, free = biject_to(fn.support), latent.loc + latent.scale * white
+            bijection, free = biject_to(support_of(fn)), latent.loc + latent.scale * white
             msg["value"] = bijection(free)
             log_det = bijection.log_abs_det_jacobian(free, msg["value"])
             self._add(self.log_prob(msg), log_det, -white_log_prob(white.reshape(-1)))
@@ -85,15 +88,17 @@ class LogJoint(Replay):
         self.values[msg["name"]] = msg["value"]
         self._add(self.log_prob(msg))
 
-    def record(self) -> Tensor:
-        """The kept sites' values, end to end."""
-        for name in self.survey.kept.keys() - self.values.keys():
-            raise ModelError(f"site {name!r} must appear in every run of the model")
-        return torch.cat([self.values[name].reshape(-1) for name in self.survey.kept]).detach()
-
     def _add(self, *terms: Tensor) -> None:
         for term in terms:
             self.excess = self.excess + term.sum(dtype=torch.float64)
+
+
+class LogLikelihood(LogJoint):
+    """Takes a walker's record in place of its coordinates, and adds up the given sites alone."""
+
+    def latent(self, msg: Any) -> Tensor:
+        self.values[msg["name"]] = self.survey.unpack(self.position)[msg["name"]]
+        return self.values[msg["name"]]
 
 
 class Pointwise(Replay):
@@ -114,6 +119,9 @@ class Pointwise(Replay):
         log_prob = self.log_prob(msg)
         self.notes["log_likelihood", name] = log_prob
         self.notes["observed_data", name] = msg["value"].expand(log_prob.shape + fn.event_shape)
+        self.notes["counted", name] = (
+            unmasked(fn, msg["mask"]).to(log_prob.device).expand(log_prob.shape)
+        )
         with contextlib.suppress(NotImplementedError):  # A likelihood need not be able to draw.
             self.notes["posterior_predictive", name] = fn.expand(log_prob.shape).sample()
 
@@ -127,11 +135,12 @@ class Locate(Replay):
 
     def latent(self, msg: Any) -> Tensor:
         name, fn, prior = msg["name"], msg["fn"], innermost(msg["fn"])
-        latent, bijection = self.survey.latents[name], biject_to(fn.support)
+        latent, bijection = self.survey.latents[name], biject_to(support_of(fn))
         if name not in self.values or self.values[name].shape != latent.index.shape:
             raise ModelError(f"initial_params needs {name!r}, of shape {tuple(latent.index.shape)}")
         value = bijection(free := self.values[name].to(latent.loc))
-        is_function = isinstance(prior, FunctionPrior)
-        white = prior.to_white(value)[0] if is_function else (free - latent.loc) / latent.scale
-        self.position[latent.index] = white.to(self.position)
+        white = (free - latent.loc) / latent.scale
+        if isinstance(prior, FunctionPrior):
+            white = prior.to_white(value)[0]
+        self.position[latent.index] = white.detach().to(self.position)
         return value

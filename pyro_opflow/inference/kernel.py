@@ -29,6 +29,8 @@ class PSGLD(MCMCKernel):
     replaces tempering, so modes far from it are not found.
     """
 
+    _start: dict[str, Tensor] | None
+
     def __init__(self, model: Callable[..., Any], sampler: Sampler | None = None) -> None:
         self.model, self.sampler = model, sampler or Sampler()
         if self.sampler.resume is not None:
@@ -48,7 +50,7 @@ class PSGLD(MCMCKernel):
 
     def cleanup(self) -> None:
         self._bound_model = None
-        self._start: dict[str, Tensor] | None = None
+        self._start = None
         self._first: dict[str, Tensor] = {}
         self._draws: Iterator[dict[str, Tensor]] = iter(())
         self._calls = 0
@@ -94,7 +96,6 @@ class PSGLD(MCMCKernel):
         if self._start is not None:
             with (
                 replaying(),
-                torch.no_grad(),
                 Locate(target.survey, self._start, target.white()) as found,
             ):
                 target.model()

@@ -1,7 +1,8 @@
 """Stochastic gradients for models with a subsampled plate."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,25 +16,31 @@ from pyro_opflow.inference.target import Target
 from pyro_opflow.inference.tempering import resample
 from pyro_opflow.seeding import seeded
 
-EXACT_READINGS, GROWTH = 2048, 4
+SUBSET, GROWTH = 2048, 2
 READINGS_PER_CALL = 100_000
-MAX_ANGLE, NOISE_ALLOWANCE = 0.7, 0.3
-ROUNDS_PER_STAGE, DRAWS_PER_ROUND = 2, 4
+MOVES_PER_STAGE, FINAL_STAGES = 3, 2
+MAX_ANGLE, NOISE_ALLOWANCE, MAX_SPACING = 0.6, 0.6, 200
 
 
 class StochasticEnsemble(Ensemble):
     """Runs preconditioned SGLD on fresh minibatches, with control variates.
 
-    Warm-up tempers exactly on a small share of the readings, and then raises the share and beta
-    together. Each walker keeps an anchor where it knows the exact gradient, and a minibatch
-    estimates only the change since: that noise does not grow with the number of readings.
+    Each walker keeps an anchor, where it knows the likelihood's exact gradient, and a minibatch
+    estimates only the change since. That noise does not grow with the number of readings. Anchors
+    are the sites' values, not the coordinates, so that a flow's curvature adds no noise either.
+
+    Warm-up needs Metropolis to find a step size, so it uses one fixed subset of the readings: at
+    first alone, and then corrected by anchors on a share that doubles along with beta.
     """
 
     anchors: Walkers
+    free_angle: Tensor  # The step without Metropolis,
+    free_steps: int  # and how many of them keep one momentum.
 
     def __init__(self, target: Target, populations: int, size: int) -> None:
         super().__init__(target, populations, size)
         self.plates = target.survey.subsampled
+        self.tilt: Tensor | None = None
         with seeded(0):
             self.orders = {
                 name: torch.randperm(total).to(target.device)
@@ -42,96 +49,105 @@ class StochasticEnsemble(Ensemble):
 
     @property
     def ceiling(self) -> float:
-        return min(1.0, EXACT_READINGS / max(total for total, _ in self.plates.values()))
+        return min(1.0, SUBSET / max(total for total, _ in self.plates.values()))
 
     @property
     def steps(self) -> int:
-        return super().steps if self.adjusts else 1
+        return super().steps if self.adjusts else self.free_steps
 
     @property
     def moves_per_draw(self) -> int:
-        return min(math.ceil(2 / self.angle.item() ** 2), 200)
+        return min(math.ceil(1.5 / (self.free_steps * self.free_angle.item()) ** 2), MAX_SPACING)
 
     def evaluate(self, position: Tensor, gradient: bool = True) -> Walkers:
-        """Exactly, on the share of the readings that beta has reached."""
-        share = max(self.beta.item(), self.ceiling)
-        chosen = {
-            name: order[: max(EXACT_READINGS, math.ceil(share * len(order)))]
-            for name, order in self.orders.items()
-        }
-        flat, excess, slope = position.flatten(1, 2), 0.0, 0.0
-        for part, batches in partition(chosen, self.plates, self.target.dtype):
-            walkers = self.target(flat, batches, gradient)
-            excess, slope = excess + part * walkers.excess, slope + part * walkers.gradient.double()
-        total = Walkers(flat, excess, slope.to(flat), walkers.record)
-        return Walkers(*(field.unflatten(1, position.shape[1:3]) for field in total))
+        return self._read(partial(self.target, gradient=gradient, tilt=self.tilt), position, 0.0)
 
     def warm_up(self) -> None:
-        if self.adjusts and (self.beta <= self.ceiling).all():
+        self.adjusts = True
+        if (self.beta <= self.ceiling).all():
             super().warm_up()
-        self.adjusts = self.weighs_modes = False
+        self.weighs_modes = False
         while (self.beta < 1).all():
-            self._equilibrate((GROWTH * self.beta).clamp(max=1))
-        for _ in range(self.stamina):
-            self._equilibrate(self.beta, cull=True)
+            self.beta = (GROWTH * self.beta).clamp(max=1)
+            self._anchor(cull=False)
+            self._tune(MOVES_PER_STAGE * self.stamina)
+        for stage in range(FINAL_STAGES * self.stamina):
+            self._anchor(cull=stage > 0)
+            self._tune(MOVES_PER_STAGE)
+            self._tune(MOVES_PER_STAGE)
+        self.adjusts = False
+        self._choose_free_angle()
+        for _ in range(3 * self.moves_per_draw):  # Forget the subset.
+            self.move()
 
     def move(self, angle: float | None = None) -> Outcome:
         if self.adjusts:
             return super().move()
-        angles = (
-            self.angle.expand(1, 1, 1) if angle is None else self.angle.new_full((1, 1, 1), angle)
-        )
-        return self._advance(self._estimate, angles)
+        angles = self.free_angle if angle is None else torch.full_like(self.angle, angle)
+        steps = self.free_steps if angle is None else 1
+        return self._advance(self._estimate, angles[:, None, None], steps)
+
+    def _read(
+        self, function: Callable[[Tensor, Batch], Walkers], points: Tensor, share: float
+    ) -> Walkers:
+        """`function` on a fixed share of the readings, the subset at least, scaled up to all."""
+        chosen = {
+            name: order[: max(SUBSET, math.ceil(share * len(order)))]
+            for name, order in self.orders.items()
+        }
+        flat = points.flatten(1, 2)
+        excess, slope = flat.new_zeros(2, 1, dtype=torch.float64)
+        for part, batches in partition(chosen, self.plates, self.target.dtype):
+            walkers = function(flat, batches)
+            excess, slope = excess + part * walkers.excess, slope + part * walkers.gradient.double()
+        total = Walkers(flat, excess, slope.to(flat), walkers.record)
+        return Walkers(*(field.unflatten(1, points.shape[1:3]) for field in total))
 
     def _estimate(self, position: Tensor) -> Walkers:
-        _, populations, size = self.shape
-        batches = {
-            name: (
-                index := torch.randint(total, (populations, count), device=position.device),
-                torch.ones_like(index, dtype=position.dtype),
-            )
-            for name, (total, count) in self.plates.items()
-        }
-        both = self.target(torch.cat([position[0], self.anchors.position[0]], 1), batches)
-        here, there = (
-            Walkers(*(f[None, :, s] for f in both)) for s in (slice(size), slice(size, None))
-        )
-        excess = (self.anchors.excess + here.excess - there.excess).nan_to_num(*[-torch.inf] * 3)
-        return Walkers(
-            position, excess, self.anchors.gradient + here.gradient - there.gradient, here.record
-        )
+        batches = {}
+        for name, (total, size) in self.plates.items():
+            index = torch.randint(total, (self.shape[1], size), device=position.device)
+            batches[name] = index, torch.ones_like(index, dtype=position.dtype)
+        values, exact, exact_slope, _ = (field[0] for field in self.anchors)
+        _, noisy, noisy_slope, _ = self.target.likelihood(values, batches)
+        tilt = exact_slope - noisy_slope
+        _, excess, gradient, record = self.target(position[0], batches, tilt=tilt)
+        offset = exact - noisy - (tilt * values).nansum(-1, dtype=torch.float64)
+        excess = (excess + offset / self.target.temperature).nan_to_num(*[-torch.inf] * 3)
+        return Walkers(position, excess[None], gradient[None], record[None])
 
-    def _equilibrate(self, beta: Tensor, cull: bool = False) -> None:
-        self.beta = beta
-        walkers = self.evaluate(self.walkers.position)
+    def _anchor(self, cull: bool) -> None:
+        self.anchors = self._read(self.target.likelihood, self.walkers.record, self.beta.item())
+        position, excess, *_ = self._estimate(self.walkers.position)
         # A walker far less likely than its fellows is in a mode that the data have ruled out.
-        density = beta * walkers.excess - walkers.position.square().sum(-1) / 2
-        margin = 20 + 7 * walkers.position.shape[-1] ** 0.5 if cull else torch.inf
+        density = self.beta * excess - position.square().sum(-1) / 2
+        margin = 20 + 7 * position.shape[-1] ** 0.5 if cull else torch.inf
         good = density > density.amax(2, keepdim=True).clamp(min=-1e300) - margin
         if not good.any(2).all():
             raise ModelError("the log density is not finite on all the readings: look for NaN")
-        stand_ins = walkers.select(resample(good.double().log(), self.shape[2]))
-        self.walkers = self.anchors = walkers.where(good, stand_ins)
-        self.refit()
-        for _ in range(ROUNDS_PER_STAGE):
-            self._fit_angle()
-            recent = []
-            for _ in range(DRAWS_PER_ROUND):
-                for _ in range(self.moves_per_draw):
-                    self.move()
-                    recent.append(self.walkers)
-            for self.walkers in recent[len(recent) // 2 :][:: max(1, len(recent) // 16)]:
-                self.remember()
-            self.refit()
-        self._fit_angle()
+        own = torch.arange(self.shape[2], device=good.device)
+        chosen = torch.where(good, own, resample(good.double().log(), self.shape[2]))
+        self.anchors = self.anchors.select(chosen)
+        on_subset = self._read(self.target.likelihood, self.anchors.position, 0.0)
+        self.tilt = (self.anchors.gradient - on_subset.gradient).flatten(1, 2)
+        self.walkers = self.evaluate(self.walkers.select(chosen).position)
 
-    def _fit_angle(self) -> None:
-        """A step of angle² adds about ``angle² / 4`` times the force's variance to the spread."""
-        position, gradient = self.memory
-        force = self.preconditioner.pull_gradient(self.beta.to(gradient) * gradient - position)
-        force = force + self.preconditioner.to_standard(position)
-        largest = torch.svd_lowrank(force, min(4, force.shape[-1]))[1][:, 0].double()
-        self.angle = (NOISE_ALLOWANCE * force.shape[1] / largest**2).sqrt().clamp(max=MAX_ANGLE)
+    def _choose_free_angle(self) -> None:
+        """Well inside what Metropolis accepted, and short enough to hide the minibatches' noise.
+
+        A gradient noise of variance v widens the posterior's variance by about ``v angle² / 4``.
+        """
+        estimates = [self._estimate(self.walkers.position) for _ in range(8)]
+        slopes = torch.stack([walkers.gradient for walkers in estimates], 1).nan_to_num(0)
+        noise = self.preconditioner.pull_gradient(slopes - slopes.mean(1, keepdim=True))
+        variance = (
+            torch.linalg.matrix_norm(noise.flatten(1, -2), 2) ** 2 / noise.shape[1:-1].numel()
+        )
+        quiet = (NOISE_ALLOWANCE / variance).sqrt()
+        self.free_angle = (self.angle / 2).minimum(quiet).clamp(max=MAX_ANGLE)
+        # Momentum saves steps but gathers their noise, so it is kept only as far as that allows.
+        steps = (quiet / self.free_angle).square().minimum(1 / self.free_angle)
+        self.free_steps, self.walkers = max(int(steps), 1), estimates[0]
 
 
 def partition(

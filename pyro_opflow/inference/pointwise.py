@@ -23,7 +23,6 @@ def observation_count(target: Target) -> int:
     return count
 
 
-@torch.no_grad()
 def pointwise(target: Target, records: Tensor) -> Notes:
     """For ``(draw, value)`` records, a ``(draw, ...)`` tensor for each ArviZ group and site."""
     plates = target.survey.subsampled
@@ -58,7 +57,7 @@ def _replay(target: Target, records: Tensor, batch: Batch) -> Notes:
     def one(record: Tensor) -> Notes:
         with Pointwise(target.survey, batch, target.survey.unpack(record)) as replay:
             target.model()
-        return replay.notes
+        return {key: note.detach() for key, note in replay.notes.items()}
 
     def one_of_many(record: Tensor) -> Notes:
         with _OwnNoise(record):

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 MAX_RANK, DENSE_SIZE, MAX_SHARED = 256, 192, 16
-NEGLIGIBLE = 0.05  # A direction whose log-scale is smaller is left alone.
+MAX_BASIS = 2**18  # Numbers, so that a stretch never costs much more than the model.
+UNINFORMED = 0.01  # A direction in which the excess varies less is left alone.
 OUTLIER = 3.0
-BLEND = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,20 +36,20 @@ class Stretch:
         """
         dtype, x, slope = x.dtype, x.double(), slope.double()
         count, size = x.shape[-2:]
-        rank = max(1, min(size, count // 3, MAX_RANK))
-        span = torch.eye(size).to(x)
+        rank = max(1, min(size, count // 3, MAX_RANK, max(MAX_BASIS // size, 16)))
+        excess = x + slope
         if rank < size:
-            span = torch.svd_lowrank(x + slope, rank, niter=1)[2]
-            x, slope = x @ span, slope @ span
+            _, lengths, span = torch.svd_lowrank(excess, rank, niter=1)
+            informed = lengths.square()
+        else:
+            informed, span = (part.flip(-1) for part in torch.linalg.eigh(excess.mT @ excess))
+        span = span[..., : max(int((informed > UNINFORMED).sum(-1).max()), 1)]
+        x, slope = x @ span, slope @ span
         spread, steepness = _gram(x), _gram(slope)
         root, inverse_root = _powers(steepness, 0.5, -0.5)
-        covariance = inverse_root @ _powers(root @ spread @ root, BLEND)[0] @ inverse_root
+        covariance = inverse_root @ _powers(root @ spread @ root, 0.5)[0] @ inverse_root
         variances, directions = torch.linalg.eigh(covariance)
-        log_scale = variances.clamp(1e-14, 1e14).log() / 2
-        needed = int((log_scale.abs() > NEGLIGIBLE).sum(-1).max())
-        keep = log_scale.abs().topk(max(needed, 1)).indices
-        basis = span @ directions.take_along_dim(keep[..., None, :], -1)
-        return cls(basis.to(dtype), log_scale.gather(-1, keep).exp().to(dtype))
+        return cls((span @ directions).to(dtype), variances.clamp(1e-14, 1e14).sqrt().to(dtype))
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Preconditioner:
     def fit(cls, position: Tensor, slope: Tensor, blocks: list[Tensor]) -> Preconditioner:
         """From ``(problem, sample, coordinate)`` positions and log density gradients."""
         # A few walkers in the neck of a funnel must not set the scale for all.
-        norm = (slope - slope.median(1, keepdim=True).values).double().norm(dim=-1, keepdim=True)
+        norm = slope.norm(dim=-1, keepdim=True, dtype=torch.float64)
         weight = (OUTLIER * norm.median(1, keepdim=True).values / norm).nan_to_num(1).clamp(max=1)
         weight = (weight / weight.norm(dim=1, keepdim=True)).to(position)
         mean, mean_slope = ((weight.square() * v).sum(1, keepdim=True) for v in (position, slope))

@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from enum import StrEnum
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,11 +17,11 @@ from pyro_opflow.inference.history import History
 from pyro_opflow.inference.langevin import Outcome
 from pyro_opflow.inference.minibatches import StochasticEnsemble
 from pyro_opflow.inference.settings import Sampler
-from pyro_opflow.inference.sizing import relative_cost, walkers_per_chain
+from pyro_opflow.inference.sizing import gradient_cost, walkers_per_chain
 from pyro_opflow.inference.target import Target
 
 PATH_LENGTH, CHEAP_GRADIENTS = 12, 48
-BUDGET = 4000  # Gradients of the first population, after its first warm-up.
+BUDGET = 10_000  # In `gradient_cost`, from the first check of the diagnostics on.
 MAX_STAMINA, MAX_WIDENING = 8, 16
 
 
@@ -31,8 +32,8 @@ class Ending(StrEnum):
     INTERRUPT = "an interrupt"
 
 
-class _OutOfTime(BaseException):
-    """Not an `Exception`, as those count as failures of the model."""
+class _Exhausted(BaseException):
+    """Carries an `Ending`. Not an `Exception`, as those count as failures of the model."""
 
 
 class Run:
@@ -45,7 +46,7 @@ class Run:
         self.ensemble = self._new_ensemble(self.first_size)
         self.history = History()
         self.superseded = History()  # Kept in case its successor is cut short.
-        self.moves = 0
+        self.moves, self.spent, self.budget = 0, 0.0, math.inf
         self.diagnostics: Diagnostics | None = None
 
     @property
@@ -54,7 +55,7 @@ class Run:
 
     @property
     def ess(self) -> float:
-        """Walkers that sit still add up to an ESS too. That counts only if tempering placed them."""
+        """Walkers that sit still add up to an ESS too, which counts if tempering placed them."""
         mixing = 0 if self.ensemble.weighs_modes else 2 * math.prod(self.ensemble.shape)
         return max(self.sampler.ess, mixing)
 
@@ -70,19 +71,20 @@ class Run:
     def complete(self, progress: bool = False) -> None:
         """Sample, and warn if the draws fall short. An interrupt keeps those made so far."""
         layout = "{desc}{n_fmt} moves [{elapsed}{postfix}]"
-        self.target.before_each_call = self._check_clock
+        self.target.before_each_call = self._check_budgets
         with tqdm(disable=not progress, bar_format=layout) as self.bar:
             try:
-                self.ending = self._converge()
-            except _OutOfTime:
-                self.ending = Ending.TIME
+                self._converge()
+                self.ending = Ending.CONVERGENCE
+            except _Exhausted as exhausted:
+                self.ending = exhausted.args[0]
             except KeyboardInterrupt:
                 if not self.best_history:
                     raise
                 self.ending = Ending.INTERRUPT
             finally:
                 self.target.before_each_call = self.ensemble.on_move = lambda: None
-        if self.cut_short:
+        if self.ending is not Ending.CONVERGENCE:
             history = self.best_history
             self.diagnostics = diagnose(history.records()) if len(history) >= 4 else None
         if not self.converged:
@@ -110,24 +112,20 @@ class Run:
             self.moves += 1
         return ensemble.walkers.record, outcome
 
-    def _converge(self) -> Ending:
+    def _converge(self) -> None:
         if self.target.loop_reason and not self.bar.disable:
-            self.bar.write(f"Running one walker at a time, as torch.vmap raised {self.target.loop_reason}")
+            self.bar.write(f"One walker at a time, as vmap raised {self.target.loop_reason}")
         self._warm_up(self.ensemble)
         self._collect(self.ensemble, self.history, self._first_length())
-        spent = 0.0
+        if self.sampler.seconds is None:
+            self.budget = self.spent + BUDGET
         while True:
             self.diagnostics = figures = diagnose(self.history.records())
             self.superseded = History()
             self.bar.set_postfix_str(f"R-hat {figures.rhat.max():.3f}, ESS {figures.ess.min():.0f}")
             if self.converged:
-                return Ending.CONVERGENCE
-            if spent > BUDGET and self.sampler.seconds is None:
-                return Ending.STEPS
-            before, (_, chains, size) = self.ensemble.evaluations, self.ensemble.shape
+                return
             self._try_harder(figures)
-            cost = relative_cost(self.target, chains * size, chains * self.first_size)
-            spent += cost * (self.ensemble.evaluations - before)
 
     def _try_harder(self, figures: Diagnostics) -> None:
         ensemble, history = self.ensemble, self.history
@@ -142,7 +140,7 @@ class Run:
             self._collect(fresh, paths, len(history))
             self.history = history.beside(paths)
             ensemble.absorb(fresh)
-        elif drifting or (shortfall > 4 and can_stride):
+        elif drifting or (shortfall > 4 and ensemble.stamina == 1):
             # The warm-up was not enough, and its draws would bias the rest.
             ensemble.settled, ensemble.stamina = 0, ensemble.stamina * (1 + can_stride)
             self.superseded, self.history = history, History()
@@ -157,7 +155,7 @@ class Run:
 
     def _warm_up(self, ensemble: Ensemble) -> None:
         self.bar.set_description("warm-up")
-        ensemble.on_move = self.bar.update
+        ensemble.on_move = partial(self._count_move, ensemble)
         ensemble.warm_up()
 
     def _collect(self, ensemble: Ensemble, history: History, length: int) -> None:
@@ -177,15 +175,24 @@ class Run:
         kind = StochasticEnsemble if self.target.survey.subsampled else Ensemble
         return kind(self.target, self.sampler.chains, size)
 
-    def _check_clock(self) -> None:
+    def _count_move(self, ensemble: Ensemble) -> None:
+        self.spent += ensemble.steps * gradient_cost(self.target, math.prod(ensemble.shape))
+        self.bar.update()
+
+    def _check_budgets(self) -> None:
         if time.monotonic() > self.deadline:
-            raise _OutOfTime
+            raise _Exhausted(Ending.TIME)
+        if self.spent > self.budget:
+            raise _Exhausted(Ending.STEPS)
 
     def state(self) -> dict[str, Tensor]:
         """With the draws, all that `restore` needs."""
         current = len(self.history) if self.best_history is self.history else 0
         progress = torch.tensor([self.moves, self.history.spacing, current])
-        return self.ensemble.state() | {"progress": progress}
+        return self.ensemble.state() | {
+            "progress": progress,
+            "fingerprint": self.target.fingerprint,
+        }
 
     def restore(self, state: dict[str, Tensor], draws: list[Tensor]) -> None:
         """`draws` are the records and then the outcomes, each ``(chain, draw, ...)``."""

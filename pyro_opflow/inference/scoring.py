@@ -1,11 +1,13 @@
 """The log density of one site, made safe to evaluate with validation off."""
 
+from contextlib import suppress
+
 import torch
 from pyro.distributions import MaskedDistribution, constraints
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor
-from torch.distributions import Distribution, Independent, biject_to
+from torch.distributions import Distribution, Independent, MixtureSameFamily, transform_to
 
 from pyro_opflow.domain.interpolation import is_mapped
 
@@ -22,7 +24,35 @@ def is_masked(fn: Distribution) -> bool:
     return isinstance(fn, MaskedDistribution) or (wrapped and is_masked(fn.base_dist))  # type: ignore[attr-defined]
 
 
-def score(fn: Distribution, value: Tensor) -> Tensor:
+def unmasked(fn: Distribution, mask: Tensor | bool | None) -> Tensor:
+    """Which terms of ``fn.log_prob`` count, given the site's `mask` and the distribution's."""
+    counted = torch.as_tensor(True if mask is None else mask)
+    return (
+        unmasked(fn.base_dist, counted & fn._mask)
+        if isinstance(fn, MaskedDistribution)
+        else counted
+    )
+
+
+def support_of(fn: Distribution) -> constraints.Constraint:
+    """A mixture has its components' support, and a likelihood that declares none has the reals."""
+    if isinstance(fn, Independent):
+        return constraints.independent(support_of(fn.base_dist), fn.reinterpreted_batch_ndims)
+    if isinstance(fn, MaskedDistribution | ExpandedDistribution):
+        return support_of(fn.base_dist)
+    try:
+        support = fn.support or constraints.real
+    except NotImplementedError:
+        return constraints.real
+    if not isinstance(fn, MixtureSameFamily):
+        return support
+    support = support_of(fn.component_distribution)
+    # Bounds that differ between components are left to the density.
+    varied = any(isinstance(bound, Tensor) for bound in vars(support).values())
+    return constraints.real if varied and not support.is_discrete else support
+
+
+def score(fn: Distribution, value: Tensor, observed: bool = True) -> Tensor:
     """``fn.log_prob(value)``: -inf where validation would object, and NaN for a missing value.
 
     A missing value under a mask spoils neither the density nor its gradient.
@@ -30,14 +60,14 @@ def score(fn: Distribution, value: Tensor) -> Tensor:
     if isinstance(fn, MaskedDistribution):
         if fn._mask is False:
             return fn.log_prob(value)
-        return scale_and_mask(score(fn.base_dist, value), mask=fn._mask)
+        return scale_and_mask(score(fn.base_dist, value, observed), mask=fn._mask)
     if isinstance(fn, Independent) and fn.reinterpreted_batch_ndims:
-        return score(fn.base_dist, value).flatten(-fn.reinterpreted_batch_ndims).sum(-1)
-    gaps = value.isnan()
-    if not is_mapped(gaps) and not gaps.any():
+        return score(fn.base_dist, value, observed).flatten(-fn.reinterpreted_batch_ndims).sum(-1)
+    if not observed or not (is_mapped(gaps := value.isnan()) or gaps.any()):
         return _checked_log_prob(fn, value)
-    filler = torch.zeros_like(value)
-    filler = filler if fn.support.is_discrete else biject_to(fn.support)(filler).detach()
+    filler, support = torch.zeros_like(value), support_of(fn)
+    if not support.is_discrete:
+        filler = transform_to(support)(filler).detach()
     log_prob = _checked_log_prob(fn, torch.where(gaps, filler, value))
     gaps = gaps.flatten(-len(fn.event_shape)).any(-1) if fn.event_shape else gaps
     return log_prob + torch.where(gaps, torch.nan, 0.0)
@@ -47,10 +77,9 @@ def _checked_log_prob(fn: Distribution, value: Tensor) -> Tensor:
     log_prob = fn.log_prob(value)
     if fn.event_shape:
         return log_prob
-    rules = [(fn.support, value)]
-    rules += [
-        (rule, vars(fn)[name]) for name, rule in fn.arg_constraints.items() if name in vars(fn)
-    ]
+    rules = [(support_of(fn), value)]
+    with suppress(NotImplementedError):
+        rules += [(rule, vars(fn)[n]) for n, rule in fn.arg_constraints.items() if n in vars(fn)]
     for rule, subject in rules:
         if (
             rule is not constraints.real

@@ -19,7 +19,7 @@ from torch.distributions import biject_to
 
 from pyro_opflow.arrays import first_index
 from pyro_opflow.distributions.prior import FunctionPrior
-from pyro_opflow.inference.scoring import innermost, score
+from pyro_opflow.inference.scoring import innermost, score, support_of
 from pyro_opflow.seeding import seeded
 
 RUNS, MAX_RUNS, DRAWS_PER_RUN = 6, 100, 64
@@ -56,6 +56,7 @@ class Survey:
     """
     :ivar kept: The sites whose draws are kept: latent and deterministic ones.
     :ivar subsampled: Each subsampled plate's size and subsample size.
+    :ivar device: Where the walkers live. A site such as ``Normal(0.0, 1.0)`` stays on the CPU.
     :ivar blocks: Coordinates that belong together, as ``(plate element, coordinate)`` indices.
     """
 
@@ -64,10 +65,17 @@ class Survey:
     observed: dict[str, Site] = field(default_factory=dict)
     subsampled: dict[str, tuple[int, int]] = field(default_factory=dict)
     blocks: list[Tensor] = field(default_factory=list)
+    device: torch.device = field(default_factory=torch.get_default_device)
 
     @property
     def size(self) -> int:
         return sum(latent.index.numel() for latent in self.latents.values())
+
+    def pack(self, values: dict[str, Tensor]) -> Tensor:
+        """A draw's record: the kept sites' values, end to end."""
+        for name in self.kept.keys() - values.keys():
+            raise ModelError(f"site {name!r} must appear in every run of the model")
+        return torch.cat([values[name].reshape(-1).to(self.device) for name in self.kept])
 
     def split(self, record: Tensor) -> dict[str, Tensor]:
         """A draw's record, or anything laid out like one, in the shapes of the kept sites."""
@@ -79,7 +87,7 @@ class Survey:
 
     def unpack(self, record: Tensor) -> dict[str, Tensor]:
         """The kept sites' values."""
-        return {n: part.to(self.kept[n].value.dtype) for n, part in self.split(record).items()}
+        return {n: part.to(self.kept[n].value) for n, part in self.split(record).items()}
 
     def locate(self, place: int) -> tuple[str, tuple[int, ...]]:
         """The site and the index within it of a place in the record."""
@@ -90,7 +98,7 @@ class Survey:
 def survey(model: Callable[[], Any]) -> Survey:
     """Run the model a few times from its prior, with validation on."""
     scout, found, successes = _Scout(), None, 0
-    with seeded(0), torch.no_grad(), pyro.validation_enabled(True), poutine.block():
+    with seeded(0), torch.enable_grad(), pyro.validation_enabled(True), poutine.block():
         for attempt in range(MAX_RUNS):
             scout.survey = Survey()
             try:
@@ -114,9 +122,11 @@ def survey(model: Callable[[], Any]) -> Survey:
 
 def _lay_out(found: Survey, draws: dict[str, list[Tensor]]) -> None:
     start, plated = 0, defaultdict(list)
+    devices = [site.value.device for site in found.kept.values()]
+    found.device = next((device for device in devices if device.type != "cpu"), devices[0])
     for name, latent in found.latents.items():
         site, like = found.kept[name], latent.loc
-        index = torch.arange(start, start + like.numel(), device=like.device).reshape(like.shape)
+        index = torch.arange(start, start + like.numel(), device=found.device).reshape(like.shape)
         start += like.numel()
         loc, scale = (like, latent.scale) if site.prior else _spread(torch.cat(draws[name]))
         found.latents[name] = Latent(index, loc, scale)
@@ -174,28 +184,29 @@ class _Scout(Messenger):
         if isinstance(prior, FunctionPrior):
             white = torch.randn(fn.shape(), dtype=prior.dtype, device=prior.device)
             self.survey.latents[name] = Latent(white, white * 0, white * 0 + 1)
-            return prior.from_white(white)
+            return prior.from_white(white).detach()
+        support = support_of(fn)
         try:
-            if fn.support.is_discrete:
+            if support.is_discrete:
                 raise ModelError(
                     f"latent site {name!r} is discrete, and Langevin dynamics needs gradients: "
                     "sum it out (for instance with MixtureSameFamily), or observe it"
                 )
-            bijection = biject_to(fn.support)
+            bijection = biject_to(support)
         except NotImplementedError:
             raise ModelError(f"latent site {name!r} has no support that biject_to knows") from None
         try:
-            draws = bijection.inv(fn.sample((DRAWS_PER_RUN,)))
+            draws = bijection.inv(fn.sample((DRAWS_PER_RUN,))).detach()
         except NotImplementedError:  # An improper prior.
             draws = torch.randn(DRAWS_PER_RUN, *bijection.inverse_shape(fn.shape()))
         loc, scale = _spread(draws)
-        if getattr(fn.support, "base_constraint", fn.support) is not constraints.real:
+        if getattr(support, "base_constraint", support) is not constraints.real:
             # A prior as vague as Gamma(0.001, 0.001) spans more than floats hold.
             draws = torch.where(scale < 8, draws, 2 * torch.randn_like(draws))
             loc, scale = _spread(draws)
         self.draws[name].append(draws)
         self.survey.latents[name] = Latent(loc, loc, scale)
-        return bijection(loc + scale * torch.randn_like(loc))
+        return bijection(loc + scale * torch.randn_like(loc)).detach()
 
 
 def _check_observation(msg: Any) -> None:
@@ -224,4 +235,4 @@ def _site(msg: Any) -> Site:
         for frame in msg["cond_indep_stack"]
         if frame.vectorized and batch_dims + frame.dim >= 0
     }
-    return Site(value, plates, prior if isinstance(prior, FunctionPrior) else None)
+    return Site(value.detach(), plates, prior if isinstance(prior, FunctionPrior) else None)

@@ -21,9 +21,8 @@ def walkers_per_chain(target: Target, sampler: Sampler) -> int:
     return min(max(fitting, MIN_WALKERS), most)
 
 
-def relative_cost(target: Target, walkers: int, first_walkers: int) -> float:
-    """Of a gradient for `walkers`, beside one for the number that the run began with."""
-    growth = walkers / first_walkers
+def gradient_cost(target: Target, walkers: int) -> float:
+    """Of one gradient of all `walkers`, where a population of the default size costs 1."""
     if not target.maps_walkers:
-        return growth
-    return min(max(1, walkers * target.work / WORK_PER_GRADIENT), growth)
+        return walkers / (Sampler.chains * MIN_WALKERS)
+    return max(1, walkers * target.work / WORK_PER_GRADIENT)

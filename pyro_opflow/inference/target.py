@@ -12,7 +12,7 @@ from pyro import poutine
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
-from pyro_opflow.inference.handlers import Batch, LogJoint
+from pyro_opflow.inference.handlers import Batch, LogJoint, LogLikelihood
 from pyro_opflow.inference.langevin import Walkers
 from pyro_opflow.inference.sites import MISTAKES, ModelError, survey
 from pyro_opflow.seeding import seeded
@@ -26,6 +26,7 @@ class Target:
 
     :ivar work: The count of numbers that one gradient needs kept. Unlike a timing it is the same
         in every run, so what is sized by it keeps a seed's result fixed.
+    :ivar fingerprint: The excess at a fixed point, which tells one model and data from another.
     :ivar failures: How often the model raised, which counts as zero density.
     """
 
@@ -35,7 +36,7 @@ class Target:
         self.survey = survey(model)
         latents = [latent.loc for latent in self.survey.latents.values()]
         self.dtype = reduce(torch.promote_types, [loc.dtype for loc in latents])
-        self.device = latents[0].device
+        self.device = self.survey.device
         self.failures = 0
         self.loop_reason = ""
         self.last_failure: Exception | None = None
@@ -46,38 +47,65 @@ class Target:
     def white(self, *shape: int) -> Tensor:
         return torch.randn(*shape, self.survey.size, dtype=self.dtype, device=self.device)
 
-    def __call__(self, position: Tensor, batches: Batch, gradient: bool = True) -> Walkers:
+    def __call__(
+        self, position: Tensor, batches: Batch, gradient: bool = True, tilt: Tensor | None = None
+    ) -> Walkers:
         """Walkers at `position`, ``(group, walker, coordinate)``, given ``(group, size)`` batches.
 
         If there is one group of walkers and several batches, each walker gets their mean.
+        `tilt` adds a term that is linear in each walker's record.
         """
+        return self._in_parts(LogJoint, position, batches, tilt, gradient)
+
+    def likelihood(self, record: Tensor, batches: Batch) -> Walkers:
+        """The same for the log likelihood, as a function of the sites' values."""
+        return self._in_parts(LogLikelihood, record, batches, None, True)
+
+    def _in_parts(
+        self,
+        handler: type[LogJoint],
+        points: Tensor,
+        batches: Batch,
+        tilt: Tensor | None,
+        gradient: bool,
+    ) -> Walkers:
         groups = max([1, *(len(index) for index, _ in batches.values())])
         width = max(1, WORK_PER_CALL // (self.work * groups)) if self.maps_walkers else 1
-        with replaying(), torch.set_grad_enabled(gradient):
-            parts = [self._robustly(part, batches) for part in position.split(width, 1)]
-        return Walkers.join(parts, 1)
 
-    def _robustly(self, position: Tensor, batches: Batch) -> Walkers:
-        self.before_each_call()
-        try:
-            if self.maps_walkers or position.isfinite().all():
-                return self._evaluate(position, batches)
-        except MISTAKES:
-            raise
-        except Exception as error:
-            if position.shape[1] > 1:
-                halves = [self._robustly(half, batches) for half in position.chunk(2, 1)]
-                return Walkers.join(halves, 1)
-            self.failures, self.last_failure = self.failures + 1, error
-        excess = position.new_full(position.shape[:2], -torch.inf, dtype=torch.float64)
-        record = self._blank.expand(*excess.shape, -1)
-        return Walkers(position, excess, position * torch.nan, record)
+        def robustly(start: int, stop: int) -> Walkers:
+            self.before_each_call()
+            part = points[:, start:stop]
+            try:
+                if self.maps_walkers or part.isfinite().all():
+                    own_tilt = None if tilt is None else tilt[:, start:stop]
+                    return self._evaluate(
+                        handler, part.detach().requires_grad_(gradient), batches, own_tilt
+                    )
+            except MISTAKES:
+                raise
+            except Exception as error:
+                if part.shape[1] > 1:  # Spare the walkers that did not cause it.
+                    middle = start + part.shape[1] // 2
+                    return Walkers.join([robustly(start, middle), robustly(middle, stop)], 1)
+                self.failures, self.last_failure = self.failures + 1, error
+            excess = part.new_full(part.shape[:2], -torch.inf, dtype=torch.float64)
+            return Walkers(part, excess, part * torch.nan, self._blank.expand(*excess.shape, -1))
 
-    def _evaluate(self, position: Tensor, batches: Batch) -> Walkers:
-        leaf = position.detach().requires_grad_(torch.is_grad_enabled())
+        with replaying():
+            return Walkers.join(
+                [robustly(i, i + width) for i in range(0, points.shape[1], width)], 1
+            )
+
+    def _evaluate(
+        self, handler: type[LogJoint], leaf: Tensor, batches: Batch, tilt: Tensor | None = None
+    ) -> Walkers:
+        def one(point: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+            with handler(self.survey, batch, point) as run:
+                self.model()
+            return run.excess, self.survey.pack(run.values)
 
         def group(walkers: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-            return mapped(lambda walker: self._one(walker, batch), self.maps_walkers)(walkers)
+            return mapped(lambda point: one(point, batch), self.maps_walkers)(walkers)
 
         if not batches:
             excess, record = (part[None] for part in group(leaf[0], {}))
@@ -86,17 +114,15 @@ class Target:
         else:
             excess, record = mapped(lambda batch: group(leaf[0], batch), self.maps_batches)(batches)
             excess, record = excess.mean(0, keepdim=True), record[:1]
-        if self.temperature != 1:
+        if tilt is not None:
+            excess = excess + (tilt * record).nansum(-1, dtype=torch.float64)
+        if self.temperature != 1 and handler is LogJoint:
             energy = leaf.square().sum(-1, dtype=torch.float64) / 2
             excess = (excess - energy) / self.temperature + energy
         slope = torch.autograd.grad(excess.sum(), leaf)[0] if leaf.requires_grad else leaf * 0
         sound = excess.isfinite() & slope.sum(-1).isfinite()
-        return Walkers(position, torch.where(sound, excess.detach(), -torch.inf), slope, record)
-
-    def _one(self, position: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        with LogJoint(self.survey, batch, position) as joint:
-            self.model()
-        return joint.excess, joint.record()
+        excess = torch.where(sound, excess.detach(), -torch.inf)
+        return Walkers(leaf.detach(), excess, slope, record.detach())
 
     def _probe(self) -> None:
         """Find a point where the model works, its cost there, and what can be vectorised."""
@@ -105,19 +131,19 @@ class Target:
             for name, (_, size) in self.survey.subsampled.items()
         }
         self.maps_walkers = self.maps_batches = False
-        self._blank = torch.cat([site.value.reshape(-1) for site in self.survey.kept.values()])
+        self._blank = self.survey.pack({n: site.value for n, site in self.survey.kept.items()})
         sizes: list[int] = []
 
         def note(tensor: Tensor) -> Tensor:
             sizes.append(tensor.numel() * tensor.requires_grad)
             return tensor.detach()
 
-        with seeded(0), replaying(), torch.enable_grad():
+        with seeded(0), replaying():
             for attempt in range(MAX_ATTEMPTS):
                 sizes.clear()
                 began = time.monotonic()
                 with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                    plain = self._robustly(self.white(1, 1) * (1 + attempt % 3), batches)
+                    plain = self(self.white(1, 1) * (1 + attempt % 3), batches)
                 if plain.excess.isfinite().all():
                     break
             else:
@@ -125,13 +151,16 @@ class Target:
                     f"the model has no finite log density and gradient at any of {MAX_ATTEMPTS} "
                     f"draws from its prior; {self._diagnosis(batches)}"
                 ) from self.last_failure
+            self.fingerprint = plain.excess.flatten()
             self.seconds_per_gradient = time.monotonic() - began
-            self.work = sum(sizes) + 8 * self.survey.size + len(self._blank)
+            self.work = sum(sizes) + 24 * self.survey.size + len(self._blank)
             self.work += 4 * sum(site.value.numel() for site in self.survey.observed.values())
             for flag in ("maps_walkers", "maps_batches")[: 1 + bool(batches)]:
                 setattr(self, flag, True)
                 try:
-                    self._evaluate(plain.position.expand(1, 2, -1), batches)
+                    self._evaluate(
+                        LogJoint, plain.position.repeat(1, 2, 1).requires_grad_(), batches
+                    )
                 except Exception as error:
                     setattr(self, flag, False)
                     if not self.maps_walkers:
@@ -151,7 +180,7 @@ class Target:
 @contextmanager
 def replaying() -> Iterator[None]:
     """Hide the model from the caller's handlers; validation would branch on mapped values."""
-    with poutine.block(), pyro.validation_enabled(False):
+    with poutine.block(), pyro.validation_enabled(False), torch.enable_grad():
         yield
 
 

@@ -13,12 +13,11 @@ from torch import Tensor
 from pyro_opflow.arrays import as_floats, first_index
 from pyro_opflow.distributions.prior import check_size
 from pyro_opflow.domain.grid import Grid
+from pyro_opflow.domain.labels import Channels, from_pandas, in_order, is_text, on_grid
 from pyro_opflow.domain.ordering import coarse_to_fine
 
 MIN_EXAMPLES = 10
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.15, 3000
-
-Channels = tuple[str | int, ...] | None
 
 
 @dataclass(frozen=True)
@@ -35,14 +34,14 @@ class Examples:
     def sites(self) -> Tensor:
         """The channel and the position in the unit cube of each value."""
         points = self.grid.unit_points.repeat(self.channel_count, 1)
-        channel = torch.arange(self.channel_count).repeat_interleave(self.grid.size)
+        channel = torch.arange(self.channel_count, device="cpu").repeat_interleave(self.grid.size)
         return torch.column_stack([channel, points]).to(self.values.device)
 
     @property
     def order(self) -> Tensor:
         """The values from coarse to fine, with each point's channels together."""
         points = coarse_to_fine(self.grid.unit_points)
-        order = points[:, None] + torch.arange(self.channel_count) * self.grid.size
+        order = points[:, None] + torch.arange(self.channel_count, device="cpu") * self.grid.size
         return order.flatten().to(self.values.device)
 
 
@@ -51,7 +50,7 @@ def read_examples(data: Any, grid: Grid | None) -> Examples:
         raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
     channels = None
     if isinstance(data, pd.DataFrame):
-        data = _from_table(data)
+        data = from_pandas(data)
     if isinstance(data, xr.Dataset):
         data = data.to_dataarray("channel").transpose(next(iter(data.values())).dims[0], ...)
     if isinstance(data, xr.DataArray) and data.ndim > 1:
@@ -78,29 +77,13 @@ def hold_out(values: Tensor) -> Tensor:
     return (torch.randperm(len(kinds), device=values.device) < count)[kind]
 
 
-def _from_table(table: pd.DataFrame) -> xr.DataArray:
-    """One function a row. Column labels are coordinates, if they are numbers or times."""
-    columns = [as_floats(table.iloc[:, i], f"column {n!r}") for i, n in enumerate(table.columns)]
-    name, labels = table.columns.name or "x", table.columns.to_numpy()
-    if pd.api.types.infer_dtype(labels) == "string":
-        numbers = pd.to_numeric(labels, errors="coerce")
-        labels = labels if np.isnan(numbers).any() else numbers
-    return xr.DataArray(torch.stack(columns, 1).numpy(), {name: labels}, ("function", name))
-
-
 def _from_labelled(data: xr.DataArray, grid: Grid | None) -> tuple[np.ndarray, Grid, Channels]:
     """The first dimension counts functions. One with text labels, or "channel", is channels."""
     first, *dims = data.dims
-
-    def is_text(dim: Any) -> bool:
-        return pd.api.types.infer_dtype(data[dim].values) == "string"
-
-    if grid is not None and set(grid.names) <= set(dims):
-        axes = list(grid.names)
-    elif grid is not None:
-        axes = dims[-grid.ndim :]
+    if grid is not None:
+        axes = list(grid.names) if set(grid.names) <= set(dims) else dims[-grid.ndim :]
     else:
-        axes = [dim for dim in dims if dim != "channel" and not is_text(dim)]
+        axes = [dim for dim in dims if dim != "channel" and not is_text(data[dim].values)]
     others = [dim for dim in dims if dim not in axes]
     unlabelled = len(axes) > 1 and not all(dim in data.coords for dim in axes) and not others
     if not axes or len(others) > 1 or (grid is None and unlabelled):
@@ -108,18 +91,15 @@ def _from_labelled(data: xr.DataArray, grid: Grid | None) -> tuple[np.ndarray, G
             f"cannot tell the axes from {dims}: an axis needs numbers or times as labels. "
             "Label them so, or pass grid="
         )
+    data = in_order(data.transpose(first, *others, *axes), axes)
     if grid is None:
-        data = data.sortby([dim for dim in axes if _is_shuffled(data[dim].to_index())])
-        grid = Grid.from_coords(*(data[dim].values for dim in axes), names=axes)
+        coords = [data.indexes.get(dim, np.linspace(0, 1, data.sizes[dim])) for dim in axes]
+        grid = Grid.from_coords(*coords, names=list(map(str, axes)))
     labels = data[others[0]].values.tolist() if others else []
     channels = tuple(label if isinstance(label, int) else str(label) for label in labels)
     if len(set(channels)) < len(channels):
         raise ValueError(f"the channels need different labels, not {channels}")
-    return data.transpose(first, *others, *axes).values, grid, channels or None
-
-
-def _is_shuffled(labels: pd.Index) -> bool:
-    return not (labels.is_monotonic_increasing or labels.is_monotonic_decreasing)
+    return on_grid(data, grid).values, grid, channels or None
 
 
 def _implied_grid(shape: torch.Size) -> Grid:

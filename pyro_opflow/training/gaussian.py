@@ -41,7 +41,7 @@ def _likeliest_matern(correlation: Tensor, points: Tensor) -> Tensor:
         return (matern(points, logs[:-1].exp(), nu) + nugget * eye) / (1 + nugget)
 
     def loss(settings: np.ndarray, nu: float) -> tuple[float, np.ndarray]:
-        logs = torch.tensor(settings, requires_grad=True)
+        logs = torch.from_numpy(settings.copy()).requires_grad_()
         tril = torch.linalg.cholesky(kernel(logs, nu, near))
         value = torch.cholesky_solve(seen, tril).trace() / 2 + tril.diagonal().log().sum()
         return value.item() / len(seen), torch.autograd.grad(value / len(seen), logs)[0].numpy()

@@ -28,7 +28,8 @@ def learn_layers(
     standard = torch.cat([rescale.inverse(b)[0].to(dtype)[:, order] for b in values.split(2048)])
     sites, noise, training = examples.sites[order], noise[order].to(dtype), standard[~held_out]
 
-    stages, couplings = levels(len(order)), []
+    stages = levels(len(order))
+    couplings: list[Coupling] = []
     with tqdm(total=len(stages) + 1, desc="fit", unit="level", disable=not progress) as bar:
         factor = DenseFactor(best_factor(training, sites, noise).to(dtype))
         course = Course(training, standard[held_out], noise, sites, factor)

@@ -24,7 +24,7 @@ def scale_and_noise(examples: Examples, dtype: torch.dtype) -> tuple[Tensor, Ten
         size = channel.abs().max()
         scale = channel.var(0).mean().sqrt()
         scale = scale if scale > 0 else size if size > 0 else size + 1
-        rounding = 8 * torch.finfo(dtype).eps * size / scale
+        rounding = 16 * torch.finfo(dtype).eps * size / scale
         if rounding > 10 * MAX_NOISE:
             raise ValueError(
                 f"the data vary by {scale:.3g} around {size:.3g}, which {dtype} cannot resolve: "
@@ -33,8 +33,10 @@ def scale_and_noise(examples: Examples, dtype: torch.dtype) -> tuple[Tensor, Ten
         unexplained = _unexplained(channel / scale, examples.grid.shape)
         scales.append(scale)
         noises.append((NOISE_SHARE * unexplained).clamp(MIN_NOISE, MAX_NOISE).maximum(rounding))
-    size = examples.grid.size
-    return torch.stack(scales).repeat_interleave(size), torch.stack(noises).repeat_interleave(size)
+    points = examples.grid.size
+    return torch.stack(scales).repeat_interleave(points), torch.stack(noises).repeat_interleave(
+        points
+    )
 
 
 def _unexplained(values: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -88,7 +88,7 @@ def calibrate(
     with seeded(seed), warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The result counts them.
         for _ in tqdm(range(simulations), desc="calibrate", disable=not progress):
-            with torch.no_grad(), poutine.block(), _Simulate() as world:
+            with poutine.block(), _Simulate() as world:
                 bound()
             run = Run(Target(poutine.condition(bound, world.data), sampler.temperature), sampler)
             run.complete_or_raise()

@@ -9,6 +9,8 @@ import xarray as xr
 
 from pyro_opflow.arrays import as_floats
 from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.domain.grid import Grid
+from pyro_opflow.domain.labels import on_grid
 from pyro_opflow.seeding import seeded
 
 if TYPE_CHECKING:
@@ -46,7 +48,11 @@ def plot(
     readings = getattr(source, "constant_data", {})
     known = None
     if truth is not None:
-        values = as_floats(truth, "truth").numpy(force=True)
+        grid = Grid.from_coords(*(functions[axis].values for axis in axes), names=axes)
+        channels = (
+            tuple(functions["channel"].values.tolist()) if "channel" in functions.dims else None
+        )
+        values = as_floats(on_grid(truth, grid, channels), "truth").numpy(force=True)
         if values.shape != functions.shape[1:]:
             raise ValueError(f"truth must have shape {functions.shape[1:]}, not {values.shape}")
         known = functions[0].copy(data=values)
@@ -150,7 +156,12 @@ def _curve(
     if truth is not None:
         ax.plot(x, truth.values, color=TRUTH, lw=1.6, label="truth")
     if marks:
-        style = {"fmt": "o", "color": INK, "mec": "white", "ms": 7 if len(marks[axis]) < 50 else 3}
+        style: dict[str, Any] = {
+            "fmt": "o",
+            "color": INK,
+            "mec": "white",
+            "ms": 7 if len(marks[axis]) < 50 else 3,
+        }
         ax.errorbar(
             _plottable(marks[axis]),
             marks["value"],

@@ -13,6 +13,7 @@ from pyro_opflow.arrays import as_floats, first_index
 from pyro_opflow.distributions.matern import MaternGP
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.domain.interpolation import stencil
+from pyro_opflow.domain.labels import by_channel
 from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.seeding import seeded
 from pyro_opflow.verbs.results import container
@@ -66,9 +67,9 @@ class _Readings:
     def __init__(self, prior: FunctionPrior, x: Any, y: Any, noise: Any, correlation: Any) -> None:
         if not isinstance(prior, FunctionPrior) or prior.batch_shape:
             raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}")
-        self.prior = prior
+        self.prior: Any = prior
         points = torch.stack(prior.grid.locate(x), 1).detach().to(prior.device)
-        y = as_floats(y, "y").detach().to(prior.device)
+        y = as_floats(by_channel(y, prior.channels), "y").detach().to(prior.device)
         shape = (*prior.event_shape[: -prior.grid.ndim], len(points))
         if torch.atleast_1d(y).shape != shape:
             raise ValueError(
@@ -88,7 +89,7 @@ class _Readings:
         self.channel, self.column = seen.nonzero().unbind(1)
         self.y = y[seen].to(prior.dtype)
         self.noise = None if noise is None else self._checked_noise(noise, seen)
-        self.noise_prior = self._noise_prior() if noise is None else None
+        self.noise_prior: Any = self._noise_prior() if noise is None else None
         self.tril = None if correlation is None else self._factor(correlation)
 
     def model(self) -> None:
@@ -125,7 +126,7 @@ class _Readings:
         return xr.Dataset({name: ("reading", column) for name, column in columns.items()})
 
     def _checked_noise(self, noise: Any, seen: Tensor) -> Tensor:
-        noise = as_floats(noise, "noise").detach().to(self.y)
+        noise = as_floats(by_channel(noise, self.prior.channels), "noise").detach().to(self.y)
         if noise.ndim == 1 and 1 < len(noise) == seen.shape[0] == seen.shape[1]:
             raise ValueError(
                 "noise may be per channel or per reading: shape it (channels, 1) or (1, m)"

@@ -1,5 +1,6 @@
 """A run as ArviZ data, and back."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -50,9 +51,8 @@ def container(groups: Groups) -> Any:
     """An `InferenceData` under ArviZ 0.x, and a `DataTree` under 1.x."""
     import arviz  # Slow to import, and 0.x writes a file when it is.
 
-    return (
-        arviz.InferenceData(**groups) if arviz.__version__ < "1" else xr.DataTree.from_dict(groups)
-    )
+    tree = xr.DataTree.from_dict(groups)
+    return arviz.from_datatree(tree) if hasattr(arviz, "from_datatree") else tree
 
 
 def resume(run: Run, result: Any) -> None:
@@ -69,6 +69,11 @@ def resume(run: Run, result: Any) -> None:
     same_sites = not stats or shapes == {name: draws[name].shape[2:] for name in draws}
     if not same_sites or state["position"].shape[1::2] != (run.sampler.chains, target.survey.size):
         raise ValueError("resume= holds a run of another model, or with another number of chains")
+    if run.sampler.walkers not in (None, state["position"].shape[2]):
+        raise ValueError("a resumed run keeps its walkers: leave out walkers= or resume=")
+    # The model's density at a fixed point tells whether the data are still the same.
+    if not torch.allclose(state["fingerprint"], target.fingerprint, rtol=1e-5):
+        raise ValueError("resume= holds a run of another model, or on other data")
     if stats:
         records = torch.cat([draws[name][..., None].flatten(2) for name in kept], 2)
         run.restore(state, [records, *(stats[name] for name in Outcome._fields)])
@@ -77,16 +82,24 @@ def resume(run: Run, result: Any) -> None:
 
 
 def _pointwise_groups(run: Run, records: Tensor, labels: "_Labels") -> Groups:
-    notes = pointwise(run.target, records.flatten(0, 1))
+    try:
+        notes = pointwise(run.target, records.flatten(0, 1))
+    except (Exception, KeyboardInterrupt) as error:  # The draws are worth more than these.
+        warnings.warn(f"the result lacks log likelihoods and predictions: {error!r}", stacklevel=5)
+        return {}
     groups: Groups = {}
     for (group, name), values in notes.items():
-        site = run.target.survey.observed[name]
-        counted = (notes["log_likelihood", name] != 0).any(0)
-        if not counted.all():  # Masked observations are no data.
-            values, site = values[:, counted], Site(site.value, {}, None)
-        fixed = group == "observed_data"
-        values = values[0] if fixed else values.unflatten(0, records.shape[:2])
-        array = labels.array(name, values, site, () if fixed else DRAW_DIMS)
+        if group == "counted":
+            continue
+        leading = () if group == "observed_data" else DRAW_DIMS
+        values = values.unflatten(0, records.shape[:2]) if leading else values[0]
+        counted = notes["counted", name].any(0)
+        if counted.all():
+            array = labels.array(name, values, run.target.survey.observed[name], leading)
+        else:  # Masked observations are no data. The rest keep their flat positions as labels.
+            values = values[:, :, counted] if leading else values[counted]
+            array = labels.array(name, values, Site(values, {}, None), leading)
+            array[array.dims[len(leading)]] = np.flatnonzero(_numpy(counted))
         groups.setdefault(group, xr.Dataset())[name] = array
     return groups
 

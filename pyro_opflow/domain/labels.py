@@ -1,0 +1,85 @@
+"""Matching pandas and xarray labels to a grid and its channels."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from pyro_opflow.arrays import as_floats
+from pyro_opflow.domain.grid import Grid
+
+Channels = tuple[str | int, ...] | None
+
+
+def from_pandas(table: pd.DataFrame | pd.Series) -> xr.DataArray:
+    """A row of values, or a table of them. Text labels are read as numbers where they all are."""
+    if isinstance(table, pd.Series):
+        return from_pandas(table.to_frame().T)[0]
+    columns = [as_floats(table.iloc[:, i], f"column {n!r}") for i, n in enumerate(table.columns)]
+    values = np.stack([column.numpy() for column in columns], 1)
+    name, labels = table.columns.name or "x", table.columns
+    if isinstance(labels, pd.RangeIndex) and not labels.name:
+        return xr.DataArray(values, dims=("function", name))  # Positions, not labels.
+    if is_text(labels) and not (numbers := pd.to_numeric(labels, errors="coerce")).hasnans:
+        labels = numbers
+    return xr.DataArray(values, {name: (name, labels)}, ("function", name))
+
+
+def is_text(labels: Any) -> bool:
+    return pd.api.types.infer_dtype(labels) == "string"
+
+
+def in_order(data: xr.DataArray, dims: Sequence[Hashable]) -> xr.DataArray:
+    """`data`, sorted along those of `dims` whose labels neither rise nor fall throughout."""
+    for dim in dims:
+        labels = data.indexes.get(dim)
+        if labels is not None and not is_text(labels) and not labels.is_monotonic_decreasing:
+            data = data if labels.is_monotonic_increasing else data.sortby(dim)
+    return data
+
+
+def on_grid(values: Any, grid: Grid, channels: Channels = None) -> Any:
+    """Labelled functions, in the order of the grid's axes and points. Others pass as they are."""
+    if isinstance(values, pd.Series) or (isinstance(values, pd.DataFrame) and grid.ndim == 1):
+        values = from_pandas(by_channel(values, channels) if values.ndim == 2 else values)
+    if not isinstance(values, xr.DataArray) or values.ndim < grid.ndim:
+        return values
+    if set(grid.names) <= set(values.dims):
+        values = values.transpose(..., *grid.names)
+    dims = values.dims[-grid.ndim :]
+    values = in_order(values, dims)
+    for dim, axis in zip(dims, grid.coords, strict=True):
+        labels = values.indexes.get(dim)
+        directed = labels is not None and len(labels) > 1 and not is_text(labels)
+        if directed and labels.is_monotonic_increasing != (axis[0] < axis[-1]):
+            values = values.isel({dim: slice(None, None, -1)})
+    return by_channel(values, channels, -grid.ndim - 1)
+
+
+def by_channel(values: Any, channels: Channels, position: int = 0) -> Any:
+    """`values`, with the dimension that the channels' names label put in order at `position`."""
+    if channels is None or not is_text(channels):
+        return values
+    if isinstance(values, pd.Series) and set(values.index) == set(channels):
+        values = values.to_frame()
+    if isinstance(values, pd.DataFrame):
+        values = values.T if set(values.columns) & set(channels) else values
+        named = values.index if is_text(values.index) else None
+        arranged = values.reindex(list(channels)) if named is not None else values
+    elif isinstance(values, xr.DataArray):
+        dim = next((d for d, i in values.indexes.items() if set(i) & set(channels)), None)
+        if dim is None:
+            return values
+        dims = [d for d in values.dims if d != dim]
+        dims.insert(position % values.ndim, dim)
+        named, arranged = (
+            values.indexes[dim],
+            values.reindex({dim: list(channels)}).transpose(*dims),
+        )
+    else:
+        return values
+    if named is not None and sorted(named) != sorted(channels):
+        raise ValueError(f"the prior's channels are {list(channels)}, not {list(named)}")
+    return arranged

@@ -1,0 +1,61 @@
+"""Labelled data are read by their labels, wherever they come in."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import xarray as xr
+from examples import HOURS, QUIET
+
+import pyro_opflow as opflow
+from pyro_opflow.training.examples import read_examples
+
+VALUES, AXIS = np.arange(36.0).reshape(3, 12), HOURS.coords[0]
+ARRAY = xr.DataArray(VALUES, {"hour": AXIS}, ("day", "hour"))
+TABLE = pd.DataFrame(VALUES, columns=AXIS.astype(int).astype(str))
+MIXED = [ARRAY[:, ::-1], ARRAY.roll(hour=5, roll_coords=True), TABLE.sort_index(axis=1)]
+
+
+@pytest.mark.parametrize("data", MIXED)
+def test_reordered_labels_are_put_in_the_grids_order(data, gp):
+    np.testing.assert_array_equal(read_examples(data, HOURS).values, VALUES)
+    np.testing.assert_array_equal(gp.at(data, AXIS), VALUES)
+    torch.testing.assert_close(gp.log_prob(data), gp.log_prob(VALUES))
+
+
+def test_rows_and_transposed_fields(gp):
+    np.testing.assert_array_equal(gp.at(TABLE.sort_index(axis=1).iloc[1], AXIS), VALUES[1])
+    prior = opflow.MaternGP(opflow.Grid((2, 2), names=["lat", "lon"]), 1, 0.5)
+    assert prior.at(xr.DataArray([[0, 1], [2, 3]], dims=("lon", "lat")), [[0, 1]]) == 2
+
+
+@pytest.mark.parametrize("data", [pd.DataFrame(VALUES), xr.DataArray(VALUES), VALUES])
+def test_unlabelled_curves_lie_on_the_unit_interval(data):
+    np.testing.assert_allclose(read_examples(data, None).grid.coords[0], AXIS / 11)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        pd.DataFrame({"heat": [-1.0, -1.0], "wind": [1.0, 1.0]}),
+        pd.DataFrame([[-1.0, -1.0], [1.0, 1.0]], index=["heat", "wind"]),
+        xr.DataArray([[-1.0, 1.0], [-1.0, 1.0]], {"kind": ["heat", "wind"]}, ("m", "kind")),
+    ],
+)
+def test_readings_go_to_the_channels_that_they_name(y):
+    prior = opflow.MaternGP(HOURS, 4.0, 1.5, channels=["wind", "heat"])
+    noise = pd.Series({"heat": 0.01, "wind": 0.1})
+    u = opflow.regress(prior, [2, 7], y, noise=noise, **QUIET).posterior["u"].sel(hour=2)
+    np.testing.assert_allclose(u.mean(("chain", "draw")), [1, -1], atol=0.03)
+    np.testing.assert_allclose(u.std(("chain", "draw")), [0.1, 0.01], rtol=0.1)
+    with pytest.raises(ValueError, match="channels are"):
+        opflow.regress(opflow.MaternGP(HOURS, 4, 1.5, channels=["wind", "rain"]), [2, 7], y)
+
+
+@pytest.mark.parametrize("zones", [("Europe/Paris", None), (None, "Europe/Paris")])
+def test_times_with_and_without_a_zone_are_not_mixed(zones):
+    axis, x = (pd.date_range("2024-03-01", periods=3, tz=zone) for zone in zones)
+    grid = read_examples(pd.DataFrame(np.eye(3), columns=axis), None).grid
+    assert grid.locate(axis)[0].tolist() == [0, 86_400, 172_800]
+    with pytest.raises(ValueError, match="time zone"):
+        grid.locate(x)
