@@ -102,3 +102,8 @@ def test_diagnostics_agree_with_arviz():
 def test_a_drift_of_all_walkers_fails_though_r_hat_passes():
     figures = diagnose(torch.randn(4, 100, 20, 1) + torch.linspace(0, 1, 20)[:, None])
     assert figures.rhat < 1.01 and figures.ess > 400 and figures.shortfall(400) > 1
+
+
+def test_a_constant_value_passes_but_a_run_that_never_moved_fails():
+    draws = torch.randn(4, 50, 10, 2) * torch.tensor([1, 0])
+    assert diagnose(draws).shortfall(400).max() <= 1 < diagnose(0 * draws).shortfall(400).min()

@@ -5,7 +5,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from examples import QUIET, regimes
+from examples import QUIET, gp_draws, regimes
 from torch.distributions import TransformedDistribution, biject_to
 
 import pyro_opflow as opflow
@@ -136,12 +136,38 @@ def test_copies_agree_even_after_pyro_module(learned, tmp_path):
         assert torch.equal(twin.log_prob(u), learned.log_prob(u))
 
 
-@pytest.mark.parametrize("shape", [(3,), (7,), (3, 5)])
-def test_odd_tiny_and_oblong_grids_keep_their_shape(shape, monkeypatch):
-    monkeypatch.setattr(Course, "learn", random_coupling)
-    prior = opflow.fit(torch.randn(40, *shape), opflow.Grid(shape), **QUIET)
-    white = torch.randn(2, *shape)
-    torch.testing.assert_close(prior.to_white(prior.from_white(white))[0], white, atol=1e-4, rtol=0)
+@pytest.mark.parametrize("size", [2, 3, 7, 10])
+def test_every_flow_keeps_its_shape_and_inverse_on_other_grids(flow, size):
+    grid = opflow.Grid([size + axis for axis in range(flow.grid.ndim)])
+    moved = flow.on(grid)
+    latent = moved.base_dist.sample((2,))
+    u = moved.transform(latent)
+    assert u.shape == (2, *flow.event_shape[: -grid.ndim], *grid.shape)
+    torch.testing.assert_close(moved.transform.inv(u), latent, atol=1e-4, rtol=0)
+
+
+def test_a_finer_grid_keeps_the_trained_points_and_a_coarser_one_is_close(learned):
+    draws = learned.sample((40_000,))
+    for size, ours, theirs, slack in (
+        (23, slice(0, 23, 2), slice(12), 0),
+        (2, slice(2), [0, 11], 0.1),
+    ):
+        moved = learned.on(opflow.Grid(size, [(0, 11)])).sample((40_000,))[:, ours]
+        for statistic in (lambda u: u), (lambda u: u.diff().abs()):
+            expected = statistic(draws[:, theirs])
+            gap = (statistic(moved).mean(0) - expected.mean(0)) / expected.std(0)
+            assert gap.abs().max() < 4.5 * (2 / 40_000) ** 0.5 + slack
+    with pytest.raises(ValueError, match="must span the domain"):
+        learned.on(opflow.Grid(23))
+
+
+def test_a_gaussian_process_on_a_finer_grid_is_close_to_that_process(monkeypatch):
+    monkeypatch.setattr(Course, "learn", lambda *_: None)
+    prior = opflow.fit(gp_draws(5000, np.linspace(0, 1, 20), 0.3), **QUIET).on(opflow.Grid(51))
+    truth = opflow.MaternGP(prior.grid, 0.3, 1.5)
+    u = truth.sample((2000,))
+    # The training noise is large beside the new points' innovations, and costs a little.
+    assert 0 < (truth.log_prob(u) - prior.log_prob(u)).mean() / 51 < 0.06
 
 
 def test_data_on_either_limit_have_the_density_of_a_point_just_inside():

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from pyro_opflow.distributions import storage
 from pyro_opflow.distributions.matern import MaternGP
-from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.distributions.prior import FunctionPrior, check_size
+from pyro_opflow.domain.grid import Grid
+from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.flow.layers import Layer, Whiten
+from pyro_opflow.flow.regrid import regrid
 from pyro_opflow.flow.transform import OpFlowTransform
 
 
@@ -76,6 +79,23 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         )
         return new
 
+    def on(self, grid: Grid) -> OpFlow:
+        """The prior on another grid of the same domain, with its own exact density.
+
+        On a grid that contains this one, the shared points keep their distribution. New points
+        are kriged, and levels finer than the new grid are left out.
+        """
+        ends = [[(axis.min(), axis.max()) for axis in g.coords] for g in (grid, self.grid)]
+        if grid.ndim != self.grid.ndim or not all(map(_same_ends, *ends)):
+            raise ValueError(f"{grid} must span the domain of {self.grid}")
+        check_size(grid.size * len(self.channels or [0]))
+        latent = MaternGP(grid, **self._latent(), dtype=self.dtype, device=self.device)
+        points = self.grid.points.amin(0) + grid.unit_points * self.grid.extent
+        corners, weights = stencil(self.grid, points, self.device)
+        interpolate = weights.new_zeros(self.grid.size, grid.size).scatter_add(0, corners, weights)
+        layers = copy.deepcopy(list(self.transform.layers)[1:])
+        return assemble(latent, regrid(layers, self.grid, grid, interpolate), None)
+
     def to(self, *args: Any, **kwargs: Any) -> OpFlow:
         """A copy on another device or in another dtype; the arguments are `Tensor.to`'s."""
         like = self.base_dist.loc.to(*args, **kwargs)
@@ -101,6 +121,13 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"OpFlow({self.grid}, {self.transform})"
+
+
+def _same_ends(ours: tuple, theirs: tuple) -> bool:
+    slack = (theirs[1] - theirs[0]) * 1e-6
+    return ours[0].dtype == theirs[0].dtype and all(
+        abs(a - b) <= slack for a, b in zip(ours, theirs, strict=True)
+    )
 
 
 def assemble(latent: MaternGP, layers: Sequence[Layer], report: FitReport | None) -> OpFlow:

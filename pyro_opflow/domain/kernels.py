@@ -1,11 +1,15 @@
 """The Matérn correlation."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
+KERNEL_POINTS = 96
 
 
 def matern(points: Tensor, lengthscale: Tensor, nu: float) -> Tensor:
@@ -22,3 +26,32 @@ def matern(points: Tensor, lengthscale: Tensor, nu: float) -> Tensor:
     r = (2 * nu * squared).clamp(min=1e-300).sqrt()
     polynomial = 1 if nu == 0.5 else 1 + r if nu == 1.5 else 1 + r + r**2 / 3
     return polynomial * torch.exp(-r)
+
+
+def likeliest_matern(correlation: Tensor, points: Tensor) -> Callable[[Tensor], Tensor]:
+    """The kernel, with a nugget, that best explains `correlation`. `points` run coarse to fine."""
+    from scipy.optimize import minimize  # Slow to import.
+
+    # The coarsest points show the range, and a patch of neighbours shows the smoothness.
+    patch = (points - points[0]).norm(dim=1).argsort()[:KERNEL_POINTS]
+    subset = torch.cat([torch.arange(len(patch)).to(patch), patch]).unique()
+    seen, near = correlation[subset][:, subset].cpu(), points[subset].cpu()
+
+    def kernel(logs: Tensor, nu: float, points: Tensor) -> Tensor:
+        nugget, eye = logs[-1].exp(), torch.eye(len(points)).to(points)
+        return (matern(points, logs[:-1].exp(), nu) + nugget * eye) / (1 + nugget)
+
+    @torch.enable_grad()
+    def loss(settings: np.ndarray, nu: float) -> tuple[float, np.ndarray]:
+        logs = torch.from_numpy(settings.copy()).requires_grad_()
+        tril = torch.linalg.cholesky(kernel(logs, nu, near))
+        value = torch.cholesky_solve(seen, tril).trace() / 2 + tril.diagonal().log().sum()
+        return value.item() / len(seen), torch.autograd.grad(value / len(seen), logs)[0].numpy()
+
+    axes = points.shape[1]
+    start, bounds = [math.log(0.2)] * axes + [-6.0], [(-8.0, 3.0)] * axes + [(-20.0, 5.0)]
+    fits = {
+        nu: minimize(loss, start, (nu,), "SLSQP", jac=True, bounds=bounds) for nu in SMOOTHNESSES
+    }
+    nu = min(fits, key=lambda nu: fits[nu].fun)
+    return partial(kernel, torch.tensor(fits[nu].x).to(points), nu)

@@ -32,10 +32,15 @@ class Diagnostics(NamedTuple):
 
 
 def diagnose(draws: Tensor) -> Diagnostics:
-    """`draws` is ``(chain, walker, step, value)``. A constant value passes."""
+    """`draws` is ``(chain, walker, step, value)``. A constant value passes, unless all are."""
     width = max(1, VALUES_AT_ONCE // draws.shape[:3].numel())
     parts = [_diagnose(part.movedim(-1, 0).contiguous()) for part in draws.split(width, -1)]
-    return Diagnostics(*map(torch.cat, zip(*parts, strict=True)))
+    figures = Diagnostics(*map(torch.cat, zip(*parts, strict=True)))
+    return (
+        figures._replace(ess=torch.zeros_like(figures.ess))
+        if figures.ess.isinf().all()
+        else figures
+    )
 
 
 def _diagnose(draws: Tensor) -> Diagnostics:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyro_opflow.inference.handlers import Batch
 from pyro_opflow.inference.langevin import Outcome, Walkers, langevin
 from pyro_opflow.inference.preconditioner import Preconditioner
 from pyro_opflow.inference.sites import ModelError
@@ -19,7 +18,7 @@ LENGTH, LONG_LENGTH, MAX_STEPS = 1.5, 4.0, 12
 POOL = 32  # Prior draws for each walker to start from. They need no gradient, so they are cheap.
 MIN_GROWTH, HASTY_GROWTH = 1.1, 1.25
 MOVES_PER_STAGE = 2
-SETTLING_ROUNDS, MOVES_PER_ROUND = 2, 3
+SETTLING_ROUNDS, HASTY_SETTLING_ROUNDS, MOVES_PER_ROUND = 2, 10, 3
 MEMORY = 1024
 
 
@@ -43,7 +42,6 @@ class Ensemble:
         self.settled = 0  # Rounds of tuning since the last rise of beta.
         self.stamina = 1  # Doubled for posteriors that prove hard.
         self.weighs_modes = True  # Whether tempering was slow enough to weigh separate modes.
-        self.evaluations = 0
         self.on_move: Callable[[], object] = lambda: None
 
     @property
@@ -60,11 +58,8 @@ class Ensemble:
     def moves_per_draw(self) -> int:
         return 1
 
-    def batches(self) -> Batch:
-        return {}
-
     def evaluate(self, position: Tensor, gradient: bool = True) -> Walkers:
-        flat = self.target(position.flatten(1, 2), self.batches(), gradient)
+        flat = self.target(position.flatten(1, 2), {}, gradient)
         return Walkers(*(field.unflatten(1, position.shape[1:3]) for field in flat))
 
     def warm_up(self) -> None:
@@ -72,7 +67,8 @@ class Ensemble:
             self._start()
         while (self.beta < self.ceiling).any():
             self._temper()
-        while self.settled < SETTLING_ROUNDS * self.stamina * (1 if self.weighs_modes else 5):
+        rounds = SETTLING_ROUNDS if self.weighs_modes else HASTY_SETTLING_ROUNDS
+        while self.settled < rounds * self.stamina:
             self._tune(MOVES_PER_ROUND)
             self.settled += 1
 
@@ -89,7 +85,6 @@ class Ensemble:
         self.walkers, outcome = langevin(
             self.walkers, evaluate, self.beta, self.preconditioner, angles, steps, self.adjusts
         )
-        self.evaluations += steps
         self.on_move()
         return outcome
 
@@ -99,7 +94,7 @@ class Ensemble:
         self.walkers = self.evaluate(position.expand(*self.shape, -1).clone())
         if not self.walkers.excess.isfinite().all():
             raise ModelError("the model has no finite log density at initial_params")
-        self.started, self.settled = True, -4 * SETTLING_ROUNDS
+        self.started = True
         white = self.target.white(1, 64)
         self.preconditioner = Preconditioner.fit(white, -white, [])
         for _ in range(20):
@@ -109,7 +104,6 @@ class Ensemble:
     def absorb(self, other: "Ensemble") -> None:
         """Add to each population the walkers of its counterpart."""
         self.walkers = Walkers.join([self.walkers, other.walkers], 2)
-        self.evaluations += other.evaluations
         self.weighs_modes &= other.weighs_modes
         self.shape = *self.shape[:2], self.shape[2] + other.shape[2]
 
@@ -121,6 +115,7 @@ class Ensemble:
     def remember(self) -> None:
         newest = torch.stack([self.walkers.position, self.walkers.gradient]).flatten(2, 3)
         count, size = newest.shape[2:]
+        # Several samples for each coordinate, from a few moves, in bounded memory.
         size = min(max(8 * size, 2 * count, 128), MEMORY, 8 * count, max(MEMORY**2 // size, 256))
         self.memory = torch.cat([self.memory, newest], 2)[:, :, -size:]
 

@@ -64,9 +64,10 @@ class Run:
         figures = self.diagnostics
         return figures is not None and bool(figures.shortfall(self.ess).max() <= 1)
 
-    @property
-    def cut_short(self) -> bool:
-        return self.ending in (Ending.TIME, Ending.INTERRUPT)
+    def has_time_to_replay(self, draws: int) -> bool:
+        """Whether running the model once more for each draw would respect the user's wishes."""
+        seconds = 0 if self.target.maps_walkers else draws * self.target.seconds_per_gradient
+        return self.ending is not Ending.INTERRUPT and time.monotonic() + seconds < self.deadline
 
     def complete(self, progress: bool = False) -> None:
         """Sample, and warn if the draws fall short. An interrupt keeps those made so far."""

@@ -22,7 +22,7 @@ class Sampler:
         is adapted.
     :param temperature: Sample the latent posterior raised to ``1 / temperature``.
     :param pointwise: Whether results hold pointwise log likelihoods and posterior predictive
-        draws; by default, if they are small and the run was not cut short.
+        draws; by default, if they are small and there is time left for them.
     """
 
     chains: int = 4

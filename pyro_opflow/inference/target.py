@@ -127,7 +127,10 @@ class Target:
     def _probe(self) -> None:
         """Find a point where the model works, its cost there, and what can be vectorised."""
         batches = {
-            name: (torch.arange(size, device=self.device)[None], self.white()[:1].new_ones(1, size))
+            name: (
+                torch.arange(size, device=self.device)[None],
+                torch.ones(1, size, dtype=self.dtype, device=self.device),
+            )
             for name, (_, size) in self.survey.subsampled.items()
         }
         self.maps_walkers = self.maps_batches = False

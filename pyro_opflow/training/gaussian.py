@@ -2,17 +2,14 @@
 
 import math
 
-import numpy as np
 import torch
-from scipy.optimize import minimize
 from torch import Tensor
 
-from pyro_opflow.domain.kernels import SMOOTHNESSES, matern
+from pyro_opflow.domain.kernels import likeliest_matern
 from pyro_opflow.domain.ordering import levels
 
 SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)
 FOLDS, ENOUGH_VALIDATION = 5, 200_000  # Folds stop once they have scored this many values.
-KERNEL_POINTS = 96
 
 
 def covariance_of(values: Tensor) -> Tensor:
@@ -26,33 +23,9 @@ def smooth_covariance(covariance: Tensor, sites: Tensor) -> Tensor:
     for channel in sites[:, 0].unique():
         index = (sites[:, 0] == channel).nonzero()[:, 0]
         block, scales = (index[:, None], index), scale[index, None] * scale[index]
-        smooth[block] = scales * _likeliest_matern(covariance[block] / scales, sites[index, 1:])
+        points = sites[index, 1:]
+        smooth[block] = scales * likeliest_matern(covariance[block] / scales, points)(points)
     return smooth
-
-
-def _likeliest_matern(correlation: Tensor, points: Tensor) -> Tensor:
-    # The coarsest points show the range, and a patch of neighbours shows the smoothness.
-    patch = (points - points[0]).norm(dim=1).argsort()[:KERNEL_POINTS]
-    subset = torch.cat([torch.arange(len(patch)).to(patch), patch]).unique()
-    seen, near = correlation[subset][:, subset].cpu(), points[subset].cpu()
-
-    def kernel(logs: Tensor, nu: float, points: Tensor) -> Tensor:
-        nugget, eye = logs[-1].exp(), torch.eye(len(points)).to(points)
-        return (matern(points, logs[:-1].exp(), nu) + nugget * eye) / (1 + nugget)
-
-    def loss(settings: np.ndarray, nu: float) -> tuple[float, np.ndarray]:
-        logs = torch.from_numpy(settings.copy()).requires_grad_()
-        tril = torch.linalg.cholesky(kernel(logs, nu, near))
-        value = torch.cholesky_solve(seen, tril).trace() / 2 + tril.diagonal().log().sum()
-        return value.item() / len(seen), torch.autograd.grad(value / len(seen), logs)[0].numpy()
-
-    axes = points.shape[1]
-    start, bounds = [math.log(0.2)] * axes + [-6.0], [(-8.0, 3.0)] * axes + [(-20.0, 5.0)]
-    fits = {
-        nu: minimize(loss, start, (nu,), "SLSQP", jac=True, bounds=bounds) for nu in SMOOTHNESSES
-    }
-    nu = min(fits, key=lambda nu: fits[nu].fun)
-    return kernel(torch.tensor(fits[nu].x).to(points), nu, points)
 
 
 def best_factor(values: Tensor, sites: Tensor, noise: Tensor) -> Tensor:

@@ -32,7 +32,7 @@ def groups_of(run: Run) -> Groups:
     wanted = run.sampler.pointwise
     if wanted is None:
         small = records.shape[:2].numel() * observation_count(run.target) <= MAX_POINTWISE
-        wanted = small and not run.cut_short
+        wanted = small and run.has_time_to_replay(records.shape[:2].numel())
     if wanted and history and survey.observed:
         groups |= _pointwise_groups(run, records, labels)
     draws = {"chain": np.arange(chains), "draw": np.arange(records.shape[1])}
