@@ -1,4 +1,4 @@
-"""Time demanding models on default settings, and compare each with its true posterior.
+"""Time demanding models, and compare each with its true posterior.
 
 python benchmarks/models.py [subjects] [million] [solver] [calibration]
 """
@@ -62,10 +62,11 @@ def subjects(count=300, readings=5, kinds=("Matérn", "learned")):
             return pyro.sample("y", dist.Normal(mean, noise), obs=y)
 
     truth = {"noise": torch.tensor(40.0), "effect": torch.tensor(60.0)}
+    budget = opflow.Sampler(seconds=420)
     for name in kinds:
         prior = learned if name == "learned" else matern
         y = pyro.condition(model, truth)(prior, None)
-        result = timed(f"{count} subjects, {name}", opflow.sample, model, prior, y, **QUIET)
+        result = timed(f"{count} subjects, {name}", opflow.sample, model, prior, y, sampler=budget, **QUIET)
         print(f"  converged: {bool(result.posterior.converged)}; true noise 40, effect 60")
         print(az.summary(result, var_names=list(truth))[["mean", "sd", "ess_bulk", "r_hat"]])
 
@@ -154,7 +155,7 @@ def calibration():
             opflow.calibrate,
             opflow.regression_model,
             *arguments,
-            simulations=60,
+            simulations=40,
             **QUIET,
         )
     )

@@ -1,6 +1,7 @@
 """Observations, their log likelihoods, and posterior predictions of them."""
 
 import contextlib
+import warnings
 from typing import Any
 
 import torch
@@ -66,7 +67,8 @@ def _replay(target: Target, records: Tensor, batch: Batch) -> Notes:
     def many(rows: Tensor) -> Notes:
         if target.maps_walkers:
             # Some distributions cannot draw under vmap, though they can be scored.
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(RuntimeError), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
                 return mapped(one_of_many, True, randomness="different")(rows)
         return mapped(one, False)(rows)
 
