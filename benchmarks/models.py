@@ -1,6 +1,6 @@
 """Time demanding models, and compare each with its true posterior.
 
-python benchmarks/models.py [subjects] [million] [solver] [calibration]
+python benchmarks/models.py [million] [solver] [subjects] [learned_subjects] [calibration]
 """
 
 import resource
@@ -45,14 +45,14 @@ def compare(draws, mean, sd):
     )
 
 
-def subjects(count=300, readings=5, kinds=("Matérn", "learned")):
+def subjects(learned=False, count=300, readings=5):
     """Each subject has a function of its own. The noise and a treatment effect are shared."""
-    learned = solar_prior(4)[0]
-    matern = opflow.MaternGP(learned.grid, 4.0, 1.5, variance=200.0**2)
+    hourly = opflow.Grid(24, [(0, 23)])
+    prior = solar_prior(4)[0] if learned else opflow.MaternGP(hourly, 4.0, 1.5, variance=200.0**2)
     who = torch.arange(count).repeat_interleave(readings)
     hours, treated = 23 * torch.rand(len(who)), who % 2
 
-    def model(prior, y):
+    def model(y):
         noise = pyro.sample("noise", dist.LogNormal(3.0, 1.0))
         effect = pyro.sample("effect", dist.Normal(0.0, 200.0))
         with pyro.plate("subjects", count):
@@ -62,13 +62,14 @@ def subjects(count=300, readings=5, kinds=("Matérn", "learned")):
             return pyro.sample("y", dist.Normal(mean, noise), obs=y)
 
     truth = {"noise": torch.tensor(40.0), "effect": torch.tensor(60.0)}
-    budget = opflow.Sampler(seconds=420)
-    for name in kinds:
-        prior = learned if name == "learned" else matern
-        y = pyro.condition(model, truth)(prior, None)
-        result = timed(f"{count} subjects, {name}", opflow.sample, model, prior, y, sampler=budget, **QUIET)
-        print(f"  converged: {bool(result.posterior.converged)}; true noise 40, effect 60")
-        print(az.summary(result, var_names=list(truth))[["mean", "sd", "ess_bulk", "r_hat"]])
+    y, budget = pyro.condition(model, truth)(None), opflow.Sampler(seconds=600)
+    result = timed(f"{count} subjects", opflow.sample, model, y, sampler=budget, **QUIET)
+    print(f"  converged: {bool(result.posterior.converged)}; true noise 40, effect 60")
+    print(az.summary(result, var_names=list(truth))[["mean", "sd", "ess_bulk", "r_hat"]])
+
+
+def learned_subjects():
+    subjects(learned=True)
 
 
 def million(count=1_000_000, noise=50.0):
@@ -147,21 +148,12 @@ def solver():
 
 
 def calibration():
-    """Simulation-based calibration of the regression model, with its noise inferred."""
-    arguments = solar_prior(4)[0], [7.0, 9.5, 12.0, 12.0, 14.5, 17.0], np.zeros(6)
-    print(
-        timed(
-            "calibration",
-            opflow.calibrate,
-            opflow.regression_model,
-            *arguments,
-            simulations=40,
-            **QUIET,
-        )
-    )
+    """Simulation-based calibration of the regression model on a learned prior."""
+    model = opflow.regression_model, solar_prior(4)[0], [7.0, 9.5, 12.0, 14.5], np.zeros(4)
+    print(timed("calibration", opflow.calibrate, *model, noise=40.0, simulations=30, **QUIET))
 
 
-CASES = {case.__name__: case for case in (million, solver, subjects, calibration)}
+CASES = {case.__name__: case for case in (million, solver, subjects, learned_subjects, calibration)}
 if __name__ == "__main__":
     for name in sys.argv[1:] or CASES:
         pyro.set_rng_seed(0)

@@ -149,7 +149,9 @@ class Ensemble:
         growth = MIN_GROWTH if self.weighs_modes else HASTY_GROWTH
         rise = careful.maximum(room.minimum((growth - 1) * self.beta))
         self.weighs_modes &= bool((rise <= 2 * careful).all())
-        self.walkers = self.walkers.select(resample(rise[:, None, None] * excess, self.shape[2]))
+        # A hasty step's own weights would leave one walker, too few to tune to.
+        weights = (rise if self.weighs_modes else careful)[:, None, None] * excess
+        self.walkers = self.walkers.select(resample(weights, self.shape[2]))
         self.beta = torch.where(rise < room, self.beta + rise, self.ceiling)
 
     def _tune(self, moves: int) -> None:

@@ -79,6 +79,18 @@ class Shear:
     def transposed(self, slope: Tensor) -> Tensor:
         return slope.index_add(-1, self.shared, slope @ self.response.mT)
 
+    @classmethod
+    def fit(cls, x: Tensor, slope: Tensor, shared: Tensor) -> Shear:
+        # In a standardised Gaussian block, position plus gradient is the conditional mean.
+        leader = x[..., shared].double()
+        response = (
+            torch.linalg.solve(_gram(leader), leader.mT @ (x + slope).double()).to(x) * ~shared
+        )
+        # Other blocks add noise, so follow only as far as that calms the shared gradients.
+        added = slope @ response.mT
+        trust = -(added * slope[..., shared]).sum(1) / added.square().sum(1)
+        return cls(shared.nonzero()[:, 0], trust.nan_to_num(0).clamp(0, 1)[..., None] * response)
+
 
 @dataclass(frozen=True)
 class Preconditioner:
@@ -130,10 +142,7 @@ class Preconditioner:
                 add(Blockwise(index, Stretch.fit(*parts)))
                 shared[index] = False
             if 0 < shared.sum() <= MAX_SHARED:
-                # In a standardised block, position plus gradient is the conditional mean.
-                leader = x[..., shared].double()
-                response = torch.linalg.solve(_gram(leader), leader.mT @ (x + slope).double())
-                add(Shear(shared.nonzero()[:, 0], response.to(x) * ~shared))
+                add(Shear.fit(x, slope, shared))
                 index = shared.nonzero().T
                 add(Blockwise(index, Stretch.fit(x[:, None, :, shared], slope[:, None, :, shared])))
         rough = cls(mean, stages, Stretch.fit(x, slope))
