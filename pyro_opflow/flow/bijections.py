@@ -1,8 +1,4 @@
-"""The monotone maps that a coupling applies to each value.
-
-`knobs` is ``(..., 2)`` for an affine map: a shift and a log-scale. With `3 * bins - 1` more, a
-rational-quadratic spline (Durkan et al., 2019) comes first. All zeros give the identity.
-"""
+"""The monotone maps that a coupling applies to each value."""
 
 import torch
 from torch import Tensor
@@ -17,54 +13,67 @@ def knob_count(bins: int) -> int:
     return 2 + max(3 * bins - 1, 0)
 
 
-def bend(x: Tensor, knobs: Tensor) -> Tensor:
-    if knobs.shape[-1] > 2:
+class Bend:
+    """An affine map of each value, after a rational-quadratic spline (Durkan et al., 2019).
+
+    :param knobs: ``(..., knob)``: a shift, a log-scale and, for a spline, `3 * bins - 1` more.
+        All zeros give the identity.
+    """
+
+    def __init__(self, knobs: Tensor) -> None:
+        self.shift, self.log_scale = knobs[..., 0], _squash(knobs[..., 1], MAX_LOG_SCALE)
+        self.scale, self.is_affine = self.log_scale.exp(), knobs.shape[-1] == 2
+        if not self.is_affine:
+            self.knots = _knots(knobs[..., 2:])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if not self.is_affine:
+            inner = x.clamp(-SPLINE_RANGE, SPLINE_RANGE)
+            left, width, bottom, height, d0, d1 = self._segment(inner, side=0)
+            t, slope = (inner - left) / width, height / width
+            both = t * (1 - t)
+            rise = (slope * t * t + d0 * both) / (slope + (d0 + d1 - 2 * slope) * both)
+            x = x - inner + bottom + height * rise
+        return self.shift + x * self.scale
+
+    def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse, and the log of its derivative."""
+        x = (y - self.shift) / self.scale
+        if self.is_affine:
+            return x, -self.log_scale
         inner = x.clamp(-SPLINE_RANGE, SPLINE_RANGE)
-        left, width, bottom, height, d0, d1 = _segment(inner, knobs[..., 2:], side=0)
-        t, slope = (inner - left) / width, height / width
+        left, width, bottom, height, d0, d1 = self._segment(inner, side=1)
+        rise, slope = ((inner - bottom) / height).clamp(0, 1), height / width
+        # The root of a quadratic, in a form whose discriminant is a sum of positive terms.
+        b = d0 * (1 - rise) - d1 * rise
+        t = 2 * slope * rise
+        t = t / (t + b + (b * b + 4 * slope * slope * rise * (1 - rise)).sqrt())
         both = t * (1 - t)
-        rise = (slope * t * t + d0 * both) / (slope + (d0 + d1 - 2 * slope) * both)
-        x = x - inner + bottom + height * rise
-    return knobs[..., 0] + x * _squash(knobs[..., 1], MAX_LOG_SCALE).exp()
+        derivative = (d1 * t * t + 2 * slope * both + d0 * (1 - t) ** 2) * (
+            slope / (slope + (d0 + d1 - 2 * slope) * both)
+        ) ** 2
+        return x - inner + left + width * t, -self.log_scale - derivative.log()
 
-
-def unbend(y: Tensor, knobs: Tensor) -> tuple[Tensor, Tensor]:
-    """The inverse of `bend`, and the log of its derivative."""
-    log_scale = _squash(knobs[..., 1], MAX_LOG_SCALE)
-    x = (y - knobs[..., 0]) * (-log_scale).exp()
-    if knobs.shape[-1] == 2:
-        return x, -log_scale
-    inner = x.clamp(-SPLINE_RANGE, SPLINE_RANGE)
-    left, width, bottom, height, d0, d1 = _segment(inner, knobs[..., 2:], side=1)
-    rise, slope = ((inner - bottom) / height).clamp(0, 1), height / width
-    # The root of a quadratic, in a form whose discriminant is a sum of positive terms.
-    b = d0 * (1 - rise) - d1 * rise
-    t = 2 * slope * rise
-    t = t / (t + b + (b * b + 4 * slope * slope * rise * (1 - rise)).sqrt())
-    both = t * (1 - t)
-    derivative = (d1 * t * t + 2 * slope * both + d0 * (1 - t) ** 2) * (
-        slope / (slope + (d0 + d1 - 2 * slope) * both)
-    ) ** 2
-    return x - inner + left + width * t, -log_scale - derivative.log()
+    def _segment(self, value: Tensor, side: int) -> tuple[Tensor, ...]:
+        """The spline's piece that holds `value`, an input (side 0) or an output (side 1)."""
+        piece = (self.knots[..., side, 1:-1] <= value[..., None]).sum(-1)
+        pair = piece[..., None, None] + torch.arange(2, device=piece.device)
+        knots = self.knots.expand(*piece.shape, -1, -1)
+        left, right, bottom, top, d0, d1 = (
+            knots.gather(-1, pair.expand(*piece.shape, 3, 2)).flatten(-2).unbind(-1)
+        )
+        return left, right - left, bottom, top - bottom, d0, d1
 
 
 def _squash(x: Tensor, bound: float) -> Tensor:
     return x * torch.rsqrt(1 + (x / bound).square())
 
 
-def _segment(value: Tensor, knobs: Tensor, side: int) -> tuple[Tensor, ...]:
-    """The spline's piece that holds `value`, an input (side 0) or an output (side 1)."""
-    bins = (knobs.shape[-1] + 1) // 3
-    positive = pad(_squash(knobs, MAX_LOG_SLOPE), (0, 1)).exp().unflatten(-1, (3, bins))
+def _knots(knobs: Tensor) -> Tensor:
+    """Rows of inputs, outputs and slopes at the knots; the slope is 1 at both ends."""
+    positive = pad(_squash(knobs, MAX_LOG_SLOPE), (0, 1)).exp().unflatten(-1, (3, -1))
     ends = positive[..., :2, :].cumsum(-1)
     ends = ends * (2 * SPLINE_RANGE / ends[..., -1:])
-    # Rows of inputs, outputs and slopes at the knots; the slope is 1 at both ends.
-    knots = torch.cat(
+    return torch.cat(
         [pad(ends, (1, 0)) - SPLINE_RANGE, pad(positive[..., 2:, :], (1, 0), value=1)], -2
     )
-    piece = (knots[..., side, 1:-1] <= value[..., None]).sum(-1)
-    pair = piece[..., None, None] + torch.arange(2, device=piece.device)
-    left, right, bottom, top, d0, d1 = (
-        knots.gather(-1, pair.expand(*piece.shape, 3, 2)).flatten(-2).unbind(-1)
-    )
-    return left, right - left, bottom, top - bottom, d0, d1

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pyro_opflow.flow.bijections import bend, unbend
+from pyro_opflow.flow.bijections import Bend
 from pyro_opflow.flow.layers import Layer
 
 
@@ -24,13 +24,12 @@ class Coupling(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         source, target = self._positions(x)
-        return x.scatter(
-            -1, target, bend(x.gather(-1, target), self.conditioner(x.gather(-1, source)))
-        )
+        bend = Bend(self.conditioner(x.gather(-1, source)))
+        return x.scatter(-1, target, bend(x.gather(-1, target)))
 
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
         source, target = self._positions(y)
-        x, log_slopes = unbend(y.gather(-1, target), self.conditioner(y.gather(-1, source)))
+        x, log_slopes = Bend(self.conditioner(y.gather(-1, source))).inverse(y.gather(-1, target))
         return y.scatter(-1, target, x), log_slopes.sum(-1)
 
     def _positions(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -2,24 +2,45 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from pyro_opflow.inference.langevin import Outcome, Walkers, langevin
 from pyro_opflow.inference.preconditioner import Preconditioner
+from pyro_opflow.inference.refresh import refresh
 from pyro_opflow.inference.sites import ModelError
-from pyro_opflow.inference.target import Target
 from pyro_opflow.inference.tempering import next_increment, resample
 
 ACCEPTANCE = 0.7
 JITTER = 4.0
 LENGTH, LONG_LENGTH, MAX_STEPS = 1.5, 4.0, 12
 POOL = 32  # Prior draws for each walker to start from. They need no gradient, so they are cheap.
-MIN_GROWTH, HASTY_GROWTH = 1.1, 1.25
+GUIDED_POOL = 8
+MIN_GROWTH = 1.1
 MOVES_PER_STAGE = 2
-SETTLING_ROUNDS, HASTY_SETTLING_ROUNDS, MOVES_PER_ROUND = 2, 10, 3
+MOVES_PER_ROUND = 3
 MEMORY = 1024
+REFRESH_ACCEPTANCE = 0.3
+
+
+class Density(Protocol):
+    """What walkers move on. Positions are ``(problem, walker, coordinate)``."""
+
+    device: torch.device
+    maps_walkers: bool
+
+    @property
+    def blocks(self) -> list[Tensor]: ...
+
+    @property
+    def places(self) -> Tensor | None: ...
+
+    def white(self, *shape: int) -> Tensor: ...
+
+    def __call__(self, position: Tensor, *, gradient: bool = True) -> Walkers: ...
 
 
 class Ensemble:
@@ -29,16 +50,20 @@ class Ensemble:
     Each method leaves a state that can be saved and resumed, wherever it is interrupted.
     """
 
-    adjusts = True
+    adjusts = follows = True
+    least_refreshes = 3
+    settling_rounds, hasty_rounds, hasty_growth = 2, 10, 1.25
     walkers: Walkers
     preconditioner: Preconditioner
+    refreshed: Tensor | float = REFRESH_ACCEPTANCE  # The last move's rate.
 
-    def __init__(self, target: Target, populations: int, size: int) -> None:
-        self.target, self.shape = target, (1, populations, size)
-        self.beta = torch.zeros(1, dtype=torch.float64, device=target.device)
+    def __init__(self, target: Density, populations: int, size: int, problems: int = 1) -> None:
+        self.target, self.shape = target, (problems, populations, size)
+        self.beta = torch.zeros(problems, dtype=torch.float64, device=target.device)
         self.angle = torch.ones_like(self.beta)
-        self.memory = target.white(2, 1, 0)  # Recent positions and gradients.
-        self.started = False
+        self.window = torch.ones_like(self.beta)  # The share of a function that is redrawn.
+        self.memory = target.white(2, problems, 0)  # Recent positions and gradients.
+        self.started, self.moves = False, 0
         self.settled = 0  # Rounds of tuning since the last rise of beta.
         self.stamina = 1  # Doubled for posteriors that prove hard.
         self.weighs_modes = True  # Whether tempering was slow enough to weigh separate modes.
@@ -55,11 +80,20 @@ class Ensemble:
         return min(math.ceil(length / self.angle.median().item()), self.stamina * MAX_STEPS)
 
     @property
+    def refreshes(self) -> int:
+        return max(self.least_refreshes, self.steps)
+
+    @property
+    def gradients_per_move(self) -> int:
+        """The mean cost of a move."""
+        return self.steps if self.target.places is None else 1 + self.refreshes
+
+    @property
     def moves_per_draw(self) -> int:
         return 1
 
     def evaluate(self, position: Tensor, gradient: bool = True) -> Walkers:
-        flat = self.target(position.flatten(1, 2), {}, gradient)
+        flat = self.target(position.flatten(1, 2), gradient=gradient)
         return Walkers(*(field.unflatten(1, position.shape[1:3]) for field in flat))
 
     def warm_up(self) -> None:
@@ -67,17 +101,44 @@ class Ensemble:
             self._start()
         while (self.beta < self.ceiling).any():
             self._temper()
-        rounds = SETTLING_ROUNDS if self.weighs_modes else HASTY_SETTLING_ROUNDS
+        rounds = self.settling_rounds if self.weighs_modes else self.hasty_rounds
         while self.settled < rounds * self.stamina:
-            self._tune(MOVES_PER_ROUND)
+            self.tune(MOVES_PER_ROUND)
             self.settled += 1
 
     def move(self, angle: float | None = None) -> Outcome:
-        """One transition of every walker, by the adapted step or by `angle`."""
+        """One transition of every walker, by the adapted step or by `angle`.
+
+        Under a guide most moves are refreshes, and the more so the wider their windows are.
+        """
+        self.moves += 1
+        if self.target.places is not None and self.moves % (2 + int(self.window.median())):
+            outcome = self._refresh()
+            self.on_move()
+            return outcome
+        return self._full_move(angle)
+
+    def _full_move(self, angle: float | None = None) -> Outcome:
+        if self.target.places is not None:
+            self._refresh()
+            slopes = self.evaluate(self.walkers.position).gradient
+            self.walkers = self.walkers._replace(gradient=slopes)
         # Some walkers always try a short step, which the neck of a funnel needs.
         jitter = JITTER ** (torch.rand_like(self.walkers.excess) - 0.75)
         angles = self.angle[:, None, None] * jitter if angle is None else jitter * 0 + angle
         return self._advance(self.evaluate, angles, self.steps)
+
+    def _refresh(self) -> Outcome:
+        places, evaluate = self.target.places, partial(self.evaluate, gradient=False)
+        assert places is not None
+        rates = []
+        for _ in range(self.refreshes):
+            self.walkers, outcome, rate = refresh(
+                self.walkers, evaluate, self.beta, places, self.window
+            )
+            rates.append(rate)
+        self.refreshed = torch.stack(rates).mean(0)
+        return outcome
 
     def _advance(
         self, evaluate: Callable[[Tensor], Walkers], angles: Tensor, steps: int
@@ -98,8 +159,26 @@ class Ensemble:
         white = self.target.white(1, 64)
         self.preconditioner = Preconditioner.fit(white, -white, [])
         for _ in range(20):
-            self._adapt_angle(self.move())
+            self.adapt()
+        self.memory = self.memory[:, :, :0]
         self.remember()
+
+    def move_to(self, position: Tensor) -> None:
+        """Carry on in new coordinates, in which the walkers are at `position`."""
+        self.walkers = self.evaluate(position)
+        self.memory, self.settled = self.memory[:, :, :0], 0
+        self.angle = self.angle.clamp(min=0.5)
+        self.remember()
+
+    def keep(self, problems: Tensor, target: Density) -> None:
+        """Carry on with the `problems` of a mask, which are those of `target`, and retune."""
+        self.target, self.shape = target, (int(problems.sum()), *self.shape[1:])
+        self.walkers = Walkers(*(field[problems] for field in self.walkers))
+        self.beta, self.angle, self.window = (
+            tuning[problems] for tuning in (self.beta, self.angle, self.window)
+        )
+        self.memory = self.memory[:, problems]
+        self.tune(1)
 
     def absorb(self, other: "Ensemble") -> None:
         """Add to each population the walkers of its counterpart."""
@@ -110,7 +189,7 @@ class Ensemble:
     def refit(self) -> None:
         position, gradient = self.memory
         slope = self.beta[:, None, None].to(gradient) * gradient - position
-        self.preconditioner = Preconditioner.fit(position, slope, self.target.survey.blocks)
+        self.preconditioner = Preconditioner.fit(position, slope, self.target.blocks)
 
     def remember(self) -> None:
         newest = torch.stack([self.walkers.position, self.walkers.gradient]).flatten(2, 3)
@@ -120,7 +199,8 @@ class Ensemble:
         self.memory = torch.cat([self.memory, newest], 2)[:, :, -size:]
 
     def _start(self) -> None:
-        pool = POOL if self.target.maps_walkers else 2
+        pool = POOL if self.target.places is None else GUIDED_POOL
+        pool = pool if self.target.maps_walkers else 2
         positions, excesses = [], []
         for count in range(1, 10 * POOL + 1):
             drawn = self.evaluate(self.target.white(*self.shape), gradient=False)
@@ -142,36 +222,48 @@ class Ensemble:
         self.remember()
 
     def _temper(self) -> None:
-        self._tune(MOVES_PER_STAGE * self.stamina)
+        self.tune(MOVES_PER_STAGE * self.stamina)
         excess, room = self.walkers.excess, self.ceiling - self.beta
         careful = next_increment(excess, room, (self.shape[2] + 1) / 2)
         # With thousands of readings, careful steps are too many. The moves then do the work.
-        growth = MIN_GROWTH if self.weighs_modes else HASTY_GROWTH
+        growth = MIN_GROWTH if self.weighs_modes else self.hasty_growth
         rise = careful.maximum(room.minimum((growth - 1) * self.beta))
-        self.weighs_modes &= bool((rise <= 2 * careful).all())
+        gentle = rise <= 2 * careful
+        self.weighs_modes &= bool(gentle.all())
         # A hasty step's own weights would leave one walker, too few to tune to.
-        weights = (rise if self.weighs_modes else careful)[:, None, None] * excess
+        weights = torch.where(gentle, rise, careful)[:, None, None] * excess
         self.walkers = self.walkers.select(resample(weights, self.shape[2]))
         self.beta = torch.where(rise < room, self.beta + rise, self.ceiling)
 
-    def _tune(self, moves: int) -> None:
+    def tune(self, moves: int) -> None:
         self.refit()
         for _ in range(moves):
-            self._adapt_angle(self.move())
-            self.remember()
+            self.adapt()
 
-    def _adapt_angle(self, outcome: Outcome) -> None:
+    def adapt(self) -> Outcome:
+        """A move that tunes the step and the window, and is remembered."""
+        outcome = self._full_move()
+        self.remember()
         rate = outcome.acceptance_rate.mean((1, 2))
         self.angle = (self.angle * torch.exp(2 * (rate - ACCEPTANCE))).clamp(1e-6, 2.0)
+        surplus = torch.as_tensor(self.refreshed - REFRESH_ACCEPTANCE)
+        self.window = (self.window * torch.exp(3 * surplus)).clamp(0.02, 4.0)
+        return outcome
 
     def state(self) -> dict[str, Tensor]:
         counts = torch.tensor([self.started, self.settled, self.stamina, self.weighs_modes])
         position = self.walkers.position if self.started else self.target.white(*self.shape)
-        tuning = {"beta": self.beta, "angle": self.angle, "memory": self.memory}
+        tuning = {
+            "beta": self.beta,
+            "angle": self.angle,
+            "window": self.window,
+            "memory": self.memory,
+        }
         return {"position": position, "counts": counts, **tuning}
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.beta, self.angle, self.memory = state["beta"], state["angle"], state["memory"]
+        self.window = state["window"]
         started, self.settled, self.stamina, weighs_modes = state["counts"].tolist()
         self.started, self.weighs_modes = bool(started), bool(weighs_modes)
         problems, populations, size, _ = state["position"].shape

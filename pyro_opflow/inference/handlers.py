@@ -55,7 +55,8 @@ class LogJoint(Replay):
     """Sets the latent sites from a walker's coordinates, and adds up the `excess`.
 
     The excess is the log joint density less the standard normal's. A function prior is the image
-    of that normal, so it adds nothing: no log-determinant enters.
+    of that normal, so it adds nothing: no log-determinant enters. For the survey's `flows`,
+    `position` holds that image already.
     """
 
     def __init__(self, survey: Survey, batch: Batch, position: Tensor) -> None:
@@ -63,6 +64,10 @@ class LogJoint(Replay):
         self.position = position
         self.excess = position[0].double() * 0
         self.values: dict[str, Tensor] = {}
+
+    @property
+    def record(self) -> Tensor:
+        return self.survey.pack(self.values)
 
     def latent(self, msg: Any) -> Tensor:
         fn, latent = msg["fn"], self.survey.latents[msg["name"]]
@@ -72,7 +77,7 @@ class LogJoint(Replay):
             # Pyro's `obs_mask` masks the entries that it leaves unused, which would let them drift.
             msg["mask"] = None
         if isinstance(prior := innermost(fn), FunctionPrior):
-            msg["value"] = prior.from_white(white)
+            msg["value"] = white if msg["name"] in self.survey.flows else prior.from_white(white)
             plain = not isinstance(msg["scale"], Tensor) and msg["scale"] == 1
             if not plain or msg["mask"] is not None or is_masked(fn):
                 self._add(self.log_prob(msg), -prior.log_prob(msg["value"]))
@@ -80,7 +85,7 @@ class LogJoint(Replay):
             bijection, free = biject_to(support_of(fn)), latent.loc + latent.scale * white
             msg["value"] = bijection(free)
             log_det = bijection.log_abs_det_jacobian(free, msg["value"])
-            self._add(self.log_prob(msg), log_det, -white_log_prob(white.reshape(-1)))
+            self._add(self.log_prob(msg), log_det, -white_log_prob(white[..., None]))
         self.values[msg["name"]] = msg["value"]
         return msg["value"]
 
@@ -91,6 +96,22 @@ class LogJoint(Replay):
     def _add(self, *terms: Tensor) -> None:
         for term in terms:
             self.excess = self.excess + term.sum(dtype=torch.float64)
+
+
+class Termwise(LogJoint):
+    """Keeps, as its record, each term of the excess."""
+
+    def __init__(self, survey: Survey, batch: Batch, position: Tensor) -> None:
+        super().__init__(survey, batch, position)
+        self.terms = [self.excess[None]]
+
+    @property
+    def record(self) -> Tensor:
+        return torch.cat(self.terms)
+
+    def _add(self, *terms: Tensor) -> None:
+        super()._add(*terms)
+        self.terms += [term.reshape(-1).to(self.terms[0]) for term in terms]
 
 
 class LogLikelihood(LogJoint):

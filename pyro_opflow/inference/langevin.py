@@ -21,6 +21,9 @@ class Walkers(NamedTuple):
     gradient: Tensor  # of the excess
     record: Tensor  # what is kept of a draw
 
+    def log_density(self, beta: Tensor) -> Tensor:
+        return beta * self.excess - _half_square(self.position)
+
     def where(self, take: Tensor, other: Walkers) -> Walkers:
         masks = take[..., None], take, take[..., None], take[..., None]
         return Walkers(*map(torch.where, masks, self, other))
@@ -63,12 +66,9 @@ def langevin(
     def force(at: Walkers, y: Tensor) -> Tensor:
         return preconditioner.pull_gradient(pull * at.gradient - at.position) + y
 
-    def log_density(at: Walkers) -> Tensor:
-        return beta * at.excess - _half_square(at.position)
-
     y = preconditioner.to_standard(walkers.position)
     momentum = torch.randn_like(y)
-    before = log_density(walkers) - _half_square(momentum)
+    before = walkers.log_density(beta) - _half_square(momentum)
     proposal, passable = walkers, torch.ones_like(walkers.excess, dtype=torch.bool)
     for step in range(steps):
         momentum = momentum + (angle if step else angle / 2) * force(proposal, y)
@@ -77,13 +77,13 @@ def langevin(
         passable &= proposal.excess.isfinite()
     momentum = momentum + angle / 2 * force(proposal, y)
 
-    change = log_density(proposal) - _half_square(momentum) - before
+    change = proposal.log_density(beta) - _half_square(momentum) - before
     passable &= change.isfinite()
     chance = torch.where(passable, change.clamp(max=0).exp() if adjust else 1.0, 0.0).double()
     walkers = proposal.where(torch.rand_like(chance) < chance, walkers)
     diverging = ~passable | ((change < -DIVERGENCE) & adjust)
     size = angle[..., 0].square().expand_as(chance)
-    return walkers, Outcome(chance, diverging, size, log_density(walkers))
+    return walkers, Outcome(chance, diverging, size, walkers.log_density(beta))
 
 
 def _half_square(x: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ class StochasticEnsemble(Ensemble):
     first alone, and then corrected by anchors on a share that doubles along with beta.
     """
 
+    target: Target
     anchors: Walkers
     free_angle: Tensor  # The step without Metropolis,
     free_steps: int  # and how many of them keep one momentum.
@@ -70,11 +71,11 @@ class StochasticEnsemble(Ensemble):
         while (self.beta < 1).all():
             self.beta = (GROWTH * self.beta).clamp(max=1)
             self._anchor(cull=False)
-            self._tune(MOVES_PER_STAGE * self.stamina)
+            self.tune(MOVES_PER_STAGE * self.stamina)
         for stage in range(FINAL_STAGES * self.stamina):
             self._anchor(cull=stage > 0)
-            self._tune(MOVES_PER_STAGE)
-            self._tune(MOVES_PER_STAGE)
+            self.tune(MOVES_PER_STAGE)
+            self.tune(MOVES_PER_STAGE)
         self.adjusts = False
         self._choose_free_angle()
         for _ in range(3 * self.moves_per_draw):  # Forget the subset.

@@ -10,12 +10,14 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_opflow.inference import guiding
 from pyro_opflow.inference.advice import ConvergenceWarning, complaint
 from pyro_opflow.inference.convergence import FROZEN, MAX_DRIFT, Diagnostics, diagnose
 from pyro_opflow.inference.ensemble import Ensemble
 from pyro_opflow.inference.history import History
 from pyro_opflow.inference.langevin import Outcome
 from pyro_opflow.inference.minibatches import StochasticEnsemble
+from pyro_opflow.inference.plates import Entangled, Plate, PlateEnsemble
 from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.inference.sizing import gradient_cost, walkers_per_chain
 from pyro_opflow.inference.target import Target
@@ -23,6 +25,7 @@ from pyro_opflow.inference.target import Target
 PATH_LENGTH, CHEAP_GRADIENTS = 12, 48
 BUDGET = 10_000  # In `gradient_cost`, from the first check of the diagnostics on.
 MAX_STAMINA, MAX_WIDENING = 8, 16
+GUIDE_ROUNDS = 4
 
 
 class Ending(StrEnum):
@@ -43,6 +46,7 @@ class Run:
         self.target, self.sampler = target, sampler
         self.deadline = time.monotonic() + (sampler.seconds or math.inf) - target.setup_seconds
         self.first_size = walkers_per_chain(target, sampler)
+        self.plate = Plate.of(target)
         self.ensemble = self._new_ensemble(self.first_size)
         self.history = History()
         self.superseded = History()  # Kept in case its successor is cut short.
@@ -75,7 +79,13 @@ class Run:
         self.target.before_each_call = self._check_budgets
         with tqdm(disable=not progress, bar_format=layout) as self.bar:
             try:
-                self._converge()
+                try:
+                    self._converge()
+                except Entangled:
+                    self.plate, self.history, self.superseded = None, History(), History()
+                    self.target.survey.guides.clear()
+                    self.ensemble = self._new_ensemble(self.first_size)
+                    self._converge()
                 self.ending = Ending.CONVERGENCE
             except _Exhausted as exhausted:
                 self.ending = exhausted.args[0]
@@ -116,7 +126,17 @@ class Run:
     def _converge(self) -> None:
         if self.target.loop_reason and not self.bar.disable:
             self.bar.write(f"One walker at a time, as vmap raised {self.target.loop_reason}")
+        if not self.ensemble.started:
+            guiding.start(self.target)
         self._warm_up(self.ensemble)
+        for _ in range(0 if self.history else GUIDE_ROUNDS):
+            position = guiding.improve(
+                self.target, self.ensemble.walkers.position, self.ensemble.follows
+            )
+            if position is None:
+                break
+            self.ensemble.move_to(position)
+            self._warm_up(self.ensemble)
         self._collect(self.ensemble, self.history, self._first_length())
         if self.sampler.seconds is None:
             self.budget = self.spent + BUDGET
@@ -132,6 +152,7 @@ class Run:
         ensemble, history = self.ensemble, self.history
         shortfall, worst = figures.shortfall(self.ess).max(0)
         drifting, can_stride = figures.drift.max() > MAX_DRIFT, ensemble.stamina < MAX_STAMINA
+        guided = bool(self.target.survey.guides)
         can_widen = ensemble.weighs_modes and ensemble.shape[2] < MAX_WIDENING * self.first_size
         if figures.frozen[worst] > FROZEN and can_widen and not drifting:
             # Walkers seldom leave their modes, so it takes more of them to weigh those.
@@ -141,7 +162,7 @@ class Run:
             self._collect(fresh, paths, len(history))
             self.history = history.beside(paths)
             ensemble.absorb(fresh)
-        elif drifting or (shortfall > 4 and ensemble.stamina == 1):
+        elif drifting or (shortfall > 4 and ensemble.stamina == 1 and not guided):
             # The warm-up was not enough, and its draws would bias the rest.
             ensemble.settled, ensemble.stamina = 0, ensemble.stamina * (1 + can_stride)
             self.superseded, self.history = history, History()
@@ -168,16 +189,20 @@ class Run:
 
     def _first_length(self) -> int:
         """Enough draws to judge a walker's path by, and up to twice that where moves are cheap."""
-        cost = self.ensemble.steps * self.ensemble.moves_per_draw
+        cost = self.ensemble.gradients_per_move * self.ensemble.moves_per_draw
         needed = math.ceil(2 * self.sampler.ess / math.prod(self.ensemble.shape))
         return max(PATH_LENGTH, min(CHEAP_GRADIENTS // cost, 2 * PATH_LENGTH), needed)
 
     def _new_ensemble(self, size: int) -> Ensemble:
+        if self.plate:
+            return PlateEnsemble(self.target, self.sampler.chains, size, self.plate)
         kind = StochasticEnsemble if self.target.survey.subsampled else Ensemble
         return kind(self.target, self.sampler.chains, size)
 
     def _count_move(self, ensemble: Ensemble) -> None:
-        self.spent += ensemble.steps * gradient_cost(self.target, math.prod(ensemble.shape))
+        self.spent += ensemble.gradients_per_move * gradient_cost(
+            self.target, math.prod(ensemble.shape)
+        )
         self.bar.update()
 
     def _check_budgets(self) -> None:
@@ -190,14 +215,19 @@ class Run:
         """With the draws, all that `restore` needs."""
         current = len(self.history) if self.best_history is self.history else 0
         progress = torch.tensor([self.moves, self.history.spacing, current])
-        return self.ensemble.state() | {
-            "progress": progress,
-            "fingerprint": self.target.fingerprint,
-        }
+        return (
+            self.ensemble.state()
+            | guiding.state(self.target)
+            | {
+                "progress": progress,
+                "fingerprint": self.target.fingerprint,
+            }
+        )
 
     def restore(self, state: dict[str, Tensor], draws: list[Tensor]) -> None:
         """`draws` are the records and then the outcomes, each ``(chain, draw, ...)``."""
         self.moves, spacing, length = state["progress"].tolist()
+        guiding.restore(self.target, state)
         self.ensemble.restore(state)
         if length:
             records, *outcomes = (part.unflatten(1, (-1, length)) for part in draws)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import pyro
 import torch
@@ -18,8 +18,11 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_opflow.arrays import first_index
+from pyro_opflow.distributions.opflow import OpFlow
 from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.flow.transform import OpFlowTransform
 from pyro_opflow.inference.scoring import innermost, score, support_of
+from pyro_opflow.inference.steering import Steering
 from pyro_opflow.seeding import seeded
 
 RUNS, MAX_RUNS, DRAWS_PER_RUN = 6, 100, 64
@@ -58,6 +61,10 @@ class Survey:
     :ivar subsampled: Each subsampled plate's size and subsample size.
     :ivar device: Where the walkers live. A site such as ``Normal(0.0, 1.0)`` stays on the CPU.
     :ivar blocks: Coordinates that belong together, as ``(plate element, coordinate)`` indices.
+    :ivar flows: The sites that have the same flow in every run. It is run outside the model, for
+        all walkers at once.
+    :ivar guides: The guides in use. Each changes what its site's coordinates stand for.
+    :ivar settled: The guided sites whose readings are exactly as their guide has them.
     """
 
     latents: dict[str, Latent] = field(default_factory=dict)
@@ -65,11 +72,44 @@ class Survey:
     observed: dict[str, Site] = field(default_factory=dict)
     subsampled: dict[str, tuple[int, int]] = field(default_factory=dict)
     blocks: list[Tensor] = field(default_factory=list)
+    flows: dict[str, OpFlowTransform] = field(default_factory=dict)
+    guides: dict[str, Steering] = field(default_factory=dict)
+    settled: set[str] = field(default_factory=set)
     device: torch.device = field(default_factory=torch.get_default_device)
 
     @property
     def size(self) -> int:
         return sum(latent.index.numel() for latent in self.latents.values())
+
+    def push(self, position: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """`position` with the flows' values in place of their noise; and the guides' log weights."""
+        log_weights = {}
+        for name, flow in self.flows.items():
+            index, like = self.latents[name].index, self.latents[name].loc
+            start, stop = self.span(name)
+            white = position[..., start:stop].unflatten(-1, index.shape).to(like)
+            if steering := self.guides.get(name):
+                values, log_weights[name] = steering.guide(white, steering.aim(position))
+            else:
+                values = flow.push(white, start=1)
+            values = values.flatten(-index.ndim).to(position)
+            position = torch.cat([position[..., :start], values, position[..., stop:]], -1)
+        return position, log_weights
+
+    def places(self, names: Iterable[str]) -> Tensor:
+        """Where in its function, from 0 to 1, each coordinate of these sites lies; else NaN."""
+        places = torch.full((self.size,), torch.nan, device=self.device)
+        for name in names:
+            start, stop = self.span(name)
+            size = cast(FunctionPrior, self.kept[name].prior).grid.size
+            places[start:stop] = torch.arange(stop - start, device=self.device) % size / size
+        return places
+
+    def span(self, name: str) -> tuple[int, int]:
+        """Where a latent site's coordinates start and stop."""
+        sizes = {n: latent.index.numel() for n, latent in self.latents.items()}
+        start = sum(list(sizes.values())[: list(sizes).index(name)])
+        return start, start + sizes[name]
 
     def pack(self, values: dict[str, Tensor]) -> Tensor:
         """A draw's record: the kept sites' values, end to end."""
@@ -110,6 +150,8 @@ def survey(model: Callable[[], Any]) -> Survey:
                 if found is None and attempt == MAX_RUNS - 1:
                     raise
                 continue
+            flows = scout.survey.flows.items()
+            scout.survey.flows = {n: f for n, f in flows if not found or found.flows.get(n) is f}
             found, successes = scout.survey, successes + 1
             if successes == RUNS:
                 break
@@ -184,6 +226,8 @@ class _Scout(Messenger):
         if isinstance(prior, FunctionPrior):
             white = torch.randn(fn.shape(), dtype=prior.dtype, device=prior.device)
             self.survey.latents[name] = Latent(white, white * 0, white * 0 + 1)
+            if isinstance(prior, OpFlow):
+                self.survey.flows[name] = prior.transform
             return prior.from_white(white).detach()
         support = support_of(fn)
         try:

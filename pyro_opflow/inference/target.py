@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import pyro
@@ -12,7 +12,7 @@ from pyro import poutine
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
-from pyro_opflow.inference.handlers import Batch, LogJoint, LogLikelihood
+from pyro_opflow.inference.handlers import Batch, LogJoint, LogLikelihood, Termwise
 from pyro_opflow.inference.langevin import Walkers
 from pyro_opflow.inference.sites import MISTAKES, ModelError, survey
 from pyro_opflow.seeding import seeded
@@ -47,19 +47,43 @@ class Target:
     def white(self, *shape: int) -> Tensor:
         return torch.randn(*shape, self.survey.size, dtype=self.dtype, device=self.device)
 
+    @property
+    def blocks(self) -> list[Tensor]:
+        return self.survey.blocks
+
+    @property
+    def places(self) -> Tensor | None:
+        return self.survey.places(self.survey.guides) if self.survey.guides else None
+
     def __call__(
-        self, position: Tensor, batches: Batch, gradient: bool = True, tilt: Tensor | None = None
+        self,
+        position: Tensor,
+        batches: Batch | None = None,
+        *,
+        gradient: bool = True,
+        tilt: Tensor | None = None,
     ) -> Walkers:
         """Walkers at `position`, ``(group, walker, coordinate)``, given ``(group, size)`` batches.
 
         If there is one group of walkers and several batches, each walker gets their mean.
         `tilt` adds a term that is linear in each walker's record.
         """
-        return self._in_parts(LogJoint, position, batches, tilt, gradient)
+        return self._in_parts(LogJoint, position, batches or {}, tilt, gradient)
 
     def likelihood(self, record: Tensor, batches: Batch) -> Walkers:
         """The same for the log likelihood, as a function of the sites' values."""
-        return self._in_parts(LogLikelihood, record, batches, None, True)
+        return self._in_parts(LogLikelihood, record, batches, None, True, pushed=True)
+
+    def centred(self, points: Tensor, gradient: bool = True) -> Walkers:
+        """The same at `points`, which hold the flows' values in place of their coordinates."""
+        return self._in_parts(LogJoint, points, {}, None, gradient, pushed=True)
+
+    def termwise(
+        self, points: Tensor, gradient: bool = False, count: int = 0, pushed: bool = False
+    ) -> Walkers:
+        """Walkers whose record holds the `count` terms of their excess, guides' weights last."""
+        blank = points.new_full((count,), -torch.inf, dtype=torch.float64)
+        return self._in_parts(Termwise, points, {}, None, gradient, blank, pushed)
 
     def _in_parts(
         self,
@@ -68,7 +92,10 @@ class Target:
         batches: Batch,
         tilt: Tensor | None,
         gradient: bool,
+        blank: Tensor | None = None,
+        pushed: bool = False,
     ) -> Walkers:
+        blank = self._blank if blank is None else blank
         groups = max([1, *(len(index) for index, _ in batches.values())])
         width = max(1, WORK_PER_CALL // (self.work * groups)) if self.maps_walkers else 1
 
@@ -79,7 +106,7 @@ class Target:
                 if self.maps_walkers or part.isfinite().all():
                     own_tilt = None if tilt is None else tilt[:, start:stop]
                     return self._evaluate(
-                        handler, part.detach().requires_grad_(gradient), batches, own_tilt
+                        handler, part.detach().requires_grad_(gradient), batches, own_tilt, pushed
                     )
             except MISTAKES:
                 raise
@@ -89,7 +116,7 @@ class Target:
                     return Walkers.join([robustly(start, middle), robustly(middle, stop)], 1)
                 self.failures, self.last_failure = self.failures + 1, error
             excess = part.new_full(part.shape[:2], -torch.inf, dtype=torch.float64)
-            return Walkers(part, excess, part * torch.nan, self._blank.expand(*excess.shape, -1))
+            return Walkers(part, excess, part * torch.nan, blank.expand(*excess.shape, -1))
 
         with replaying():
             return Walkers.join(
@@ -97,23 +124,33 @@ class Target:
             )
 
     def _evaluate(
-        self, handler: type[LogJoint], leaf: Tensor, batches: Batch, tilt: Tensor | None = None
+        self,
+        handler: type[LogJoint],
+        leaf: Tensor,
+        batches: Batch,
+        tilt: Tensor | None = None,
+        pushed: bool = False,
     ) -> Walkers:
         def one(point: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
             with handler(self.survey, batch, point) as run:
                 self.model()
-            return run.excess, self.survey.pack(run.values)
+            return run.excess, run.record
 
         def group(walkers: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
             return mapped(lambda point: one(point, batch), self.maps_walkers)(walkers)
 
+        points, log_weights = (leaf, {}) if pushed else self.survey.push(leaf)
         if not batches:
-            excess, record = (part[None] for part in group(leaf[0], {}))
+            excess, record = (part[None] for part in group(points[0], {}))
         elif len(leaf) > 1:
-            excess, record = mapped(group, self.maps_batches)(leaf, batches)
+            excess, record = mapped(group, self.maps_batches)(points, batches)
         else:
-            excess, record = mapped(lambda batch: group(leaf[0], batch), self.maps_batches)(batches)
+            excess, record = mapped(partial(group, points[0]), self.maps_batches)(batches)
             excess, record = excess.mean(0, keepdim=True), record[:1]
+        for terms in log_weights.values():
+            terms = terms.reshape(*excess.shape, -1).to(excess)
+            excess = excess + terms.sum(-1)
+            record = torch.cat([record, terms], -1) if handler is Termwise else record
         if tilt is not None:
             excess = excess + (tilt * record).nansum(-1, dtype=torch.float64)
         if self.temperature != 1 and handler is LogJoint:
@@ -172,7 +209,8 @@ class Target:
     def _diagnosis(self, batches: Batch) -> str:
         if self.last_failure:
             return f"it raised {self.last_failure!r}"
-        with LogJoint(self.survey, tree_map(lambda t: t[0], batches), self.white()) as joint:
+        point = self.survey.push(self.white())[0]
+        with LogJoint(self.survey, tree_map(lambda t: t[0], batches), point) as joint:
             trace = poutine.trace(self.model).get_trace()
         for name, site in trace.nodes.items():
             if name in joint.values and not joint.log_prob(site).isfinite().all():

@@ -1,0 +1,102 @@
+"""The posteriors of many functions, each with Gaussian readings of its own.
+
+Each function is one problem of an `Ensemble`, and leaves it once its diagnostics pass.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.flow.guide import GaussianPosterior, Guide
+from pyro_opflow.inference.convergence import diagnose
+from pyro_opflow.inference.ensemble import Ensemble
+from pyro_opflow.inference.langevin import Walkers
+
+CHAINS, WALKERS, PATH_LENGTH, KEPT = 4, 16, 8, 4
+MAX_RHAT, MIN_ESS = 1.05, 100
+ROUNDS = 3  # Each takes twice as many moves as the last.
+VALUES_AT_ONCE, MATRIX_NUMBERS = 2**18, 2**23
+
+
+class Posteriors(NamedTuple):
+    draws: Tensor  # (function, chain, draw, value)
+    rhat: Tensor  # The worst of each function's values,
+    ess: Tensor  # and the least.
+
+    @property
+    def converged(self) -> Tensor:
+        return (self.rhat <= MAX_RHAT) & (self.ess >= MIN_ESS)
+
+
+def batch_size(prior: FunctionPrior, readings: int) -> int:
+    """How many functions to sample at once, with up to `readings` each."""
+    size = math.prod(prior.event_shape)
+    by_matrices = MATRIX_NUMBERS // (size * max(size, readings))
+    return max(1, min(VALUES_AT_ONCE // (CHAINS * WALKERS * size), by_matrices))
+
+
+def sample_each(prior: FunctionPrior, design: Tensor, values: Tensor) -> Posteriors:
+    """Function i has the log likelihood ``-|values[i] - design[i] @ u|² / 2``."""
+    ensemble = _Brisk(_Regressions(prior, design, values), CHAINS, WALKERS, len(design))
+    ensemble.warm_up()
+    draws = ensemble.target.white(len(design), CHAINS, WALKERS * KEPT)
+    result = Posteriors(draws, *torch.zeros(2, len(design)).to(design))
+    active = torch.arange(len(design), device=design.device)
+    for done in range(ROUNDS):
+        path = []
+        for _ in range(PATH_LENGTH):
+            for _ in range(2**done):
+                ensemble.move()
+            path.append(ensemble.walkers.record)
+        records, stride = torch.stack(path, 3), PATH_LENGTH // KEPT
+        figures = diagnose(records.movedim(0, 3).flatten(3))
+        result.draws[active] = records[:, :, :, stride - 1 :: stride].flatten(2, 3)
+        result.rhat[active] = figures.rhat.view(len(active), -1).amax(1).to(design)
+        result.ess[active] = figures.ess.view(len(active), -1).amin(1).to(design)
+        short = ~result.converged[active]
+        if not short.any() or done == ROUNDS - 1:
+            break
+        active = active[short]
+        ensemble.keep(short, _Regressions(prior, design[active], values[active]))
+    return result
+
+
+class _Brisk(Ensemble):
+    settling_rounds = hasty_rounds = 1
+
+
+class _Regressions:
+    maps_walkers = True
+
+    def __init__(self, prior: Any, design: Tensor, values: Tensor) -> None:
+        self.prior, self.device = prior, prior.device
+        self.design, self.values = design.to(prior.dtype), values.to(prior.dtype)
+        self.blocks: list[Tensor] = []
+        self.guide = self.places = None
+        if hasattr(prior, "transform") and Guide.suits(prior.transform):
+            gaussian = GaussianPosterior(prior.transform, design)
+            self.guide, self.aim = Guide(gaussian), gaussian.aim(values)
+            points = prior.grid.size
+            self.places = torch.arange(design.shape[-1], device=self.device) % points / points
+
+    def white(self, *shape: int) -> Tensor:
+        return torch.randn(
+            *shape, self.design.shape[-1], dtype=self.prior.dtype, device=self.device
+        )
+
+    def __call__(self, position: Tensor, *, gradient: bool = True) -> Walkers:
+        with torch.set_grad_enabled(gradient):
+            leaf = position.detach().requires_grad_(gradient)
+            white = leaf.transpose(0, 1).unflatten(-1, self.prior.event_shape)
+            u, weight = (
+                self.guide(white, self.aim) if self.guide else (self.prior.from_white(white), 0)
+            )
+            u = u.flatten(2).transpose(0, 1)
+            misfit = (u @ self.design.mT - self.values[:, None]).square().sum(-1).T
+            excess = (weight - misfit.double() / 2).T
+            slope = torch.autograd.grad(excess.sum(), leaf)[0] if gradient else 0 * leaf
+        sound = excess.isfinite() & slope.sum(-1).isfinite()
+        return Walkers(position, excess.detach().where(sound, -torch.inf), slope, u.detach())
