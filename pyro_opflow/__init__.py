@@ -10,7 +10,9 @@ from pyro_opflow.inference.kernel import PSGLD
 from pyro_opflow.inference.reparam import whiten
 from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.verbs.calibrate import calibrate
+from pyro_opflow.verbs.check import check
 from pyro_opflow.verbs.fit import fit
+from pyro_opflow.verbs.impute import impute
 from pyro_opflow.verbs.plot import plot
 from pyro_opflow.verbs.regress import regress, regression_model
 from pyro_opflow.verbs.sample import sample
@@ -24,8 +26,10 @@ __all__ = [
     "OpFlowTransform",
     "Sampler",
     "calibrate",
+    "check",
     "datasets",
     "fit",
+    "impute",
     "load",
     "plot",
     "regress",

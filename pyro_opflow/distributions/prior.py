@@ -85,6 +85,11 @@ def white_log_prob(white: Tensor, event_dims: int = 1) -> Tensor:
     return -0.5 * (white.square() + math.log(2 * math.pi)).flatten(-event_dims).sum(-1)
 
 
+def check_single(prior: Any) -> None:
+    if not isinstance(prior, FunctionPrior) or prior.batch_shape:
+        raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}")
+
+
 def check_size(count: int) -> None:
     if count > MAX_VALUES:
         raise ValueError(

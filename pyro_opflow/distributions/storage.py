@@ -23,13 +23,14 @@ from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.factor import DenseFactor
 from pyro_opflow.flow.layers import Colour, Confine, Rescale
 from pyro_opflow.flow.operator import NeuralOperator
+from pyro_opflow.flow.warp import Warp
 from pyro_opflow.seeding import seeded
 
 FORMAT, VERSION = "pyro_opflow prior", 1
 MODULES = {
     module.__name__: module
     for module in (
-        *(Colour, Confine, Coupling, Rescale),
+        *(Colour, Confine, Coupling, Rescale, Warp),
         *(DenseFactor, LevelConditioner, NeuralOperator, Unconditional),
     )
 }

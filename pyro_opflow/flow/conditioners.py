@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad
 
 from pyro_opflow.flow.bijections import knob_count
 from pyro_opflow.flow.factor import DenseFactor
@@ -37,8 +36,8 @@ class LevelConditioner(nn.Module):
         self.register_buffer("reach", reach)
 
     def forward(self, innovations: Tensor) -> Tensor:
-        known, new = innovations.shape[-1], len(self.reach)
-        values = self.factor.colour(pad(innovations, (0, new))).clamp(*self.span)
+        known = innovations.shape[-1]
+        values = self.factor.predict(innovations).clamp(*self.span)
         values, guess = values[..., :known], values[..., known:, None]
         room = (guess - self.span.T[known:]).abs() / self.reach
         edges = EDGE_WEIGHT * torch.exp(-room.clamp(max=20))  # Subnormal numbers are slow.

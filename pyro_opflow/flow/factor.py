@@ -30,6 +30,10 @@ class DenseFactor(nn.Module):
         white = _take(white, self.order)
         return _take(torch.einsum("...j,...ij->...i", white, self.tril), self.rank)
 
+    def predict(self, first: Tensor) -> Tensor:
+        """The mean of all values, in order, given the `first` few entries of the white noise."""
+        return first @ self.tril[:, : first.shape[-1]].mT
+
     def whiten(self, values: Tensor) -> Tensor:
         """The inverse of `colour`: each value's surprise given the earlier ones."""
         values = _take(values, self.order)

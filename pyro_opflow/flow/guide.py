@@ -12,40 +12,48 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_opflow.flow.bijections import Bend
 from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.layers import Colour, Rescale
 from pyro_opflow.flow.transform import OpFlowTransform
+from pyro_opflow.flow.warp import Warp, unwarp
 
 MIN_PRECISION = 1e-6
 INVERSE_ROUNDS = 12
 
 
 class GaussianPosterior:
-    """Of the innovations, in their order, under the flow's Gaussian alone."""
+    """Of the innovations, in their order, under the flow's Gaussian alone.
+
+    :param design: With `values`, readings of the Gaussian itself; `of` takes any.
+    :ivar aim: ``(..., 2, innovation)``: each one's mean, and the log precision that readings add.
+    """
 
     @torch.no_grad()
-    def __init__(self, transform: OpFlowTransform, design: Tensor) -> None:
-        layers: list[Any] = list(transform.layers)
-        self.factor = next(layer.factor for layer in layers if isinstance(layer, Colour))
-        units = next(layer for layer in layers if isinstance(layer, Rescale))
-        self.transform, self.design = transform, design.double()
-        self.expected = self.design @ units.loc.double()
-        self.rows = (self.design * units.scale)[..., self.factor.order] @ self.factor.tril.double()
-        precision = self.rows.mT @ self.rows
+    def __init__(self, transform: OpFlowTransform, design: Tensor, values: Tensor) -> None:
+        colour, units, *_ = _after_couplings(transform)
+        self.transform, self.factor, self.design = transform, colour.factor, design
+        rows = (design * units.scale)[..., self.factor.order] @ self.factor.tril.double()
+        precision = rows.mT @ rows
         precision.diagonal(0, -2, -1).mul_(1 + 1e-14).add_(1)
         # Lower triangular, so that row i is the distribution of value i given the earlier ones.
         self.root = torch.linalg.cholesky(precision.flip(-2, -1)).mT.flip(-2, -1)
-        self.precision = (self.root.diagonal(0, -2, -1).square() - 1).clamp(min=MIN_PRECISION)
+        added = (self.root.diagonal(0, -2, -1).square() - 1).clamp(min=MIN_PRECISION)
+        pull = rows.mT @ (values - design @ units.loc.double())[..., None]
+        mean = _solve(self.root, torch.linalg.solve_triangular(self.root.mT, pull, upper=True))
+        self.aim = torch.stack([mean[..., 0], added.log()], -2).to(self.factor.tril)
 
-    def aim(self, values: Tensor) -> Tensor:
-        """``(..., 2, innovation)``: each one's mean, and the log precision that readings add."""
-        pull = self.rows.mT @ (values - self.expected)[..., None]
-        pull = torch.linalg.solve_triangular(self.root.mT, pull, upper=True)
-        mean = torch.linalg.solve_triangular(self.root, pull, upper=False)[..., 0]
-        return torch.stack([mean, self.precision.log()], -2).to(self.factor.tril)
+    @classmethod
+    @torch.no_grad()
+    def of(cls, transform: OpFlowTransform, design: Tensor, values: Tensor) -> "GaussianPosterior":
+        colour, units, *rest = _after_couplings(transform)
+        if any(isinstance(layer, Warp) for layer in rest):
+            root = units.scale[:, None] * colour.factor.tril[colour.factor.rank].double()
+            warp = nn.Sequential(*rest)
+            design, values = unwarp(design, values, units.loc.double(), root, warp)
+        return cls(transform, design, values)
 
 
 class Guide:
@@ -198,6 +206,10 @@ class _CoupledLevel:
         half = ((high - low) / 2).clamp(min=1e-7)
         near, share = 1 / (1 + half * half), trust.square().square()
         return centre.lerp(near * (high + low) / 2, share), width.lerp(half * near.sqrt(), share)
+
+
+def _after_couplings(transform: OpFlowTransform) -> list[Any]:
+    return [layer for layer in list(transform.layers)[1:] if not isinstance(layer, Coupling)]
 
 
 def _solve(tril: Tensor, right: Tensor) -> Tensor:

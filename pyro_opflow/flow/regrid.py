@@ -16,6 +16,7 @@ from pyro_opflow.domain.ordering import coarse_to_fine
 from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.factor import DenseFactor
 from pyro_opflow.flow.layers import Colour, Confine, Layer, Rescale
+from pyro_opflow.flow.warp import Warp
 
 SAME_POINT = 1e-6
 
@@ -50,6 +51,8 @@ def regrid(layers: Sequence[Any], old: Grid, new: Grid, interpolate: Tensor) -> 
             result.append(Rescale(moved(layer.loc), moved(layer.scale)))
         elif isinstance(layer, Confine):
             result.append(Confine(layer.low, layer.high, moved(layer.softness)))
+        elif isinstance(layer, Warp):
+            result.append(layer)
         elif factor.rank[layer.target].max() < len(placed):
             result.append(Coupling(place[layer.source], place[layer.target], layer.conditioner))
     return result

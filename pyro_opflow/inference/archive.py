@@ -17,7 +17,8 @@ from pyro_opflow.inference.langevin import Walkers
 
 CHAINS, WALKERS, PATH_LENGTH, KEPT = 4, 16, 8, 4
 MAX_RHAT, MIN_ESS = 1.05, 100
-ROUNDS = 3  # Each takes twice as many moves as the last.
+# Each round takes twice as many moves as the last. Large functions can afford fewer rounds.
+ROUNDS, VALUE_MOVES = 3, 2000
 VALUES_AT_ONCE, MATRIX_NUMBERS = 2**18, 2**23
 
 
@@ -45,7 +46,8 @@ def sample_each(prior: FunctionPrior, design: Tensor, values: Tensor) -> Posteri
     draws = ensemble.target.white(len(design), CHAINS, WALKERS * KEPT)
     result = Posteriors(draws, *torch.zeros(2, len(design)).to(design))
     active = torch.arange(len(design), device=design.device)
-    for done in range(ROUNDS):
+    rounds = min(max(int(math.log2(1 + VALUE_MOVES / design.shape[-1])), 1), ROUNDS)
+    for done in range(rounds):
         path = []
         for _ in range(PATH_LENGTH):
             for _ in range(2**done):
@@ -57,7 +59,7 @@ def sample_each(prior: FunctionPrior, design: Tensor, values: Tensor) -> Posteri
         result.rhat[active] = figures.rhat.view(len(active), -1).amax(1).to(design)
         result.ess[active] = figures.ess.view(len(active), -1).amin(1).to(design)
         short = ~result.converged[active]
-        if not short.any() or done == ROUNDS - 1:
+        if not short.any() or done == rounds - 1:
             break
         active = active[short]
         ensemble.keep(short, _Regressions(prior, design[active], values[active]))
@@ -65,7 +67,8 @@ def sample_each(prior: FunctionPrior, design: Tensor, values: Tensor) -> Posteri
 
 
 class _Brisk(Ensemble):
-    settling_rounds = hasty_rounds = 1
+    settling_rounds = hasty_rounds = moves_per_stage = 1
+    most_steps = 6
 
 
 class _Regressions:
@@ -77,8 +80,8 @@ class _Regressions:
         self.blocks: list[Tensor] = []
         self.guide = self.places = None
         if hasattr(prior, "transform") and Guide.suits(prior.transform):
-            gaussian = GaussianPosterior(prior.transform, design)
-            self.guide, self.aim = Guide(gaussian), gaussian.aim(values)
+            gaussian = GaussianPosterior.of(prior.transform, design, values)
+            self.guide, self.aim = Guide(gaussian), gaussian.aim
             points = prior.grid.size
             self.places = torch.arange(design.shape[-1], device=self.device) % points / points
 

@@ -16,11 +16,10 @@ from pyro_opflow.inference.tempering import next_increment, resample
 
 ACCEPTANCE = 0.7
 JITTER = 4.0
-LENGTH, LONG_LENGTH, MAX_STEPS = 1.5, 4.0, 12
+LENGTH, LONG_LENGTH = 1.5, 4.0
 POOL = 32  # Prior draws for each walker to start from. They need no gradient, so they are cheap.
 GUIDED_POOL = 8
 MIN_GROWTH = 1.1
-MOVES_PER_STAGE = 2
 MOVES_PER_ROUND = 3
 MEMORY = 1024
 REFRESH_ACCEPTANCE = 0.3
@@ -51,7 +50,7 @@ class Ensemble:
     """
 
     adjusts = follows = True
-    least_refreshes = 3
+    least_refreshes, most_steps, moves_per_stage = 3, 12, 2
     settling_rounds, hasty_rounds, hasty_growth = 2, 10, 1.25
     walkers: Walkers
     preconditioner: Preconditioner
@@ -77,7 +76,7 @@ class Ensemble:
     def steps(self) -> int:
         """Gradients in one move."""
         length = LENGTH if self.stamina == 1 else LONG_LENGTH
-        return min(math.ceil(length / self.angle.median().item()), self.stamina * MAX_STEPS)
+        return min(math.ceil(length / self.angle.median().item()), self.stamina * self.most_steps)
 
     @property
     def refreshes(self) -> int:
@@ -222,7 +221,7 @@ class Ensemble:
         self.remember()
 
     def _temper(self) -> None:
-        self.tune(MOVES_PER_STAGE * self.stamina)
+        self.tune(self.moves_per_stage * self.stamina)
         excess, room = self.walkers.excess, self.ceiling - self.beta
         careful = next_increment(excess, room, (self.shape[2] + 1) / 2)
         # With thousands of readings, careful steps are too many. The moves then do the work.

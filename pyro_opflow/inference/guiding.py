@@ -166,17 +166,18 @@ class _Probe:
         """Fitted at the first `bases` points. Without a `curvature`, each has its own."""
         places = self.points[:bases, leaders]
         middle = int((places - places.mean(0)).norm(dim=1).argmin())
-        shared = self._readings(self.curvature(middle)[0] if curvature is None else curvature)
         aims = []
         for base in range(bases):
-            own = shared if curvature is not None else self._readings(self.curvature(base)[0])
-            gaussian, from_slope = own
-            values = gaussian.design[..., self.read] @ self.values[base][..., None]
-            aims.append(gaussian.aim((values + from_slope @ self.slopes[base][..., None])[..., 0]))
-        return Steering.fit(shared[0], leaders, self.points[:bases], torch.stack(aims))
+            gaussian = self._gaussian(
+                self.curvature(base)[0] if curvature is None else curvature, base
+            )
+            aims.append(gaussian.aim)
+            if base == middle:
+                typical = gaussian
+        return Steering.fit(typical, leaders, self.points[:bases], torch.stack(aims))
 
-    def _readings(self, curvature: Tensor) -> tuple[GaussianPosterior, Tensor]:
-        """Gaussian readings with this curvature, and the map from a slope to their misfits."""
+    def _gaussian(self, curvature: Tensor, base: int) -> GaussianPosterior:
+        """For the Gaussian readings with this curvature, and the slope at one of the points."""
         scale = curvature.diagonal(0, -2, -1).abs().sqrt()[..., None, :]
         inverse = torch.where(scale > 0, 1 / scale, 0)
         strengths, directions = torch.linalg.eigh(curvature * inverse * inverse.mT)
@@ -186,5 +187,8 @@ class _Probe:
         used[-1] = True
         rows = (kept * directions.mT * root * scale)[..., used, :]
         design = rows.new_zeros(*rows.shape[:-1], self.size).index_copy(-1, self.read, rows)
-        from_slope = (kept * directions.mT / root * inverse)[..., used, :]
-        return GaussianPosterior(self.flow, design), from_slope
+        misfits = (kept * directions.mT / root * inverse)[..., used, :] @ self.slopes[
+            base, ..., None
+        ]
+        values = (rows @ self.values[base, ..., None] + misfits)[..., 0]
+        return GaussianPosterior.of(self.flow, design, values)

@@ -54,7 +54,7 @@ class Steering:
 
     @classmethod
     def restore(cls, flow: OpFlowTransform, design: Tensor, *rest: Tensor) -> Steering:
-        return cls(Guide(GaussianPosterior(flow, design)), design, *rest)
+        return cls(Guide(GaussianPosterior(flow, design, design[..., 0])), design, *rest)
 
 
 def _features(values: Tensor, frame: Tensor) -> Tensor:

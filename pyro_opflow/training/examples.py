@@ -1,8 +1,10 @@
 """Users' example functions, checked and brought to one form."""
 
-import warnings
-from dataclasses import dataclass
-from typing import Any
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,18 +15,91 @@ from torch import Tensor
 from pyro_opflow.arrays import as_floats, first_index
 from pyro_opflow.distributions.prior import check_size
 from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.labels import Channels, from_pandas, in_order, is_text, on_grid
+from pyro_opflow.domain.labels import Channels, by_channel, from_pandas, in_order, is_text, on_grid
 from pyro_opflow.domain.ordering import coarse_to_fine
+from pyro_opflow.training.scattered import Scattered, as_table, implied_grid
 
-MIN_EXAMPLES = 10
-HELD_OUT_SHARE, MAX_HELD_OUT = 0.15, 3000
+
+class Readings(NamedTuple):
+    """Of some functions, as weighted sums of their values. Spare places have no weight."""
+
+    corners: Tensor  # (function, reading, corner)
+    weights: Tensor
+    values: Tensor  # (function, reading)
+
+    @property
+    def present(self) -> Tensor:
+        return self.weights.any(-1)
+
+    def of(self, functions: Tensor) -> Tensor:
+        """What would be read of `functions`, with no noise."""
+        around = functions.gather(1, self.corners.flatten(1)).view(self.corners.shape)
+        return (around * self.weights).sum(-1)
+
+    def design(self, size: int) -> Tensor:
+        zeros = self.weights.new_zeros(*self.values.shape, size)
+        return zeros.scatter_add(2, self.corners, self.weights)
 
 
 @dataclass(frozen=True)
 class Examples:
-    values: Tensor  # (function, channels * points)
+    """
+    :ivar values: ``(function, channels * points)``, with NaN for gaps.
+    :ivar scattered: The readings, if `values` holds only the nearest ones' means.
+    """
+
+    values: Tensor
     grid: Grid
     channels: Channels
+    labels: pd.Index
+    scattered: Scattered | None = None
+
+    @property
+    def size(self) -> int:
+        return self.values.shape[1]
+
+    @cached_property
+    def counts(self) -> Tensor:
+        """How many readings each function has."""
+        if self.scattered:
+            return self.scattered.function.bincount(minlength=len(self.values))
+        return self.size - self.values.isnan().sum(1)
+
+    def readings(self, rows: Tensor) -> Readings:
+        place = torch.arange(max(int(self.counts[rows].max()), 1), device=rows.device)
+        present = place < self.counts[rows, None]
+        if self.scattered:
+            first = self.counts.cumsum(0) - self.counts
+            index = (first[rows, None] + place) * present
+            _, corners, weights, values = (part[index] for part in self.scattered)
+        else:
+            corners = self.values[rows].isnan().byte().argsort(stable=True)[:, : len(place), None]
+            values = self.values[rows].gather(1, corners[..., 0]).double()
+            weights = torch.ones_like(values)[..., None]
+        return Readings(corners, weights * present[..., None], values.where(present, 0))
+
+    def select(self, kept: Tensor) -> Examples:
+        """The functions of a mask."""
+        scattered = self.scattered and Scattered(
+            *(p[kept[self.scattered.function]] for p in self.scattered)
+        )
+        scattered = scattered and scattered._replace(
+            function=kept.cumsum(0)[scattered.function] - 1
+        )
+        labels = self.labels[kept.numpy(force=True)]
+        return replace(self, values=self.values[kept], labels=labels, scattered=scattered)
+
+    def rescaled(self, loc: Tensor, scale: Tensor) -> Examples:
+        """`loc` and `scale` are the same for all values of a channel."""
+        scattered = self.scattered
+        if scattered:
+            own = scattered.corners[:, 0]
+            scattered = scattered._replace(values=(scattered.values - loc[own]) / scale[own])
+        return replace(self, values=(self.values - loc) / scale, scattered=scattered)
+
+    def to(self, device: torch.device) -> Examples:
+        scattered = self.scattered and Scattered(*(part.to(device) for part in self.scattered))
+        return replace(self, values=self.values.to(device), scattered=scattered)
 
     @property
     def channel_count(self) -> int:
@@ -45,16 +120,27 @@ class Examples:
         return order.flatten().to(self.values.device)
 
 
-def read_examples(data: Any, grid: Grid | None) -> Examples:
+def read_examples(data: Any, grid: Grid | None, names: Channels = None) -> Examples:
+    """`names`, if given, are the channels in the order wanted."""
     if grid is not None and not isinstance(grid, Grid):
         raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
-    channels = None
+    if table := as_table(data, names):
+        if table.y.isinf().any():
+            label = table.labels[table.function[first_index(table.y.isinf())[0]]]
+            raise ValueError(f"data hold an infinite value, first in function {label!r}")
+        grid = grid or implied_grid(table)
+        check_size(size := grid.size * table.y.shape[1])
+        scattered = Scattered.of(table, grid)
+        values, whole = scattered.nearest(len(table.labels), size)
+        return Examples(values, grid, table.channels, table.labels, None if whole else scattered)
+    channels = labels = None
     if isinstance(data, pd.DataFrame):
-        data = from_pandas(data)
+        data, labels = from_pandas(data), data.index
     if isinstance(data, xr.Dataset):
         data = data.to_dataarray("channel").transpose(next(iter(data.values())).dims[0], ...)
     if isinstance(data, xr.DataArray) and data.ndim > 1:
-        data, grid, channels = _from_labelled(data, grid)
+        labels = data.indexes.get(data.dims[0], labels)
+        data, grid, channels = _from_labelled(data, grid, names)
     values = as_floats(data, "data").detach()
     grid = grid or _implied_grid(values.shape)
     if values.shape[-grid.ndim :] != grid.shape or values.ndim - grid.ndim not in (1, 2):
@@ -65,19 +151,29 @@ def read_examples(data: Any, grid: Grid | None) -> Examples:
     if values.ndim - grid.ndim == 2:
         channels = channels or tuple(range(values.shape[1]))
     check_size(values.shape[1:].numel())
-    return Examples(_complete(values).flatten(1), grid, channels)
+    if values.isinf().any():
+        raise ValueError(f"data hold an infinite value, first at {first_index(values.isinf())}")
+    labels = pd.RangeIndex(len(values)) if labels is None else labels
+    return Examples(values.flatten(1), grid, channels, labels)
 
 
-def hold_out(values: Tensor) -> Tensor:
-    """A random mask over the examples. Copies stay together, so that validation does not leak."""
-    kinds, kind = values.unique(dim=0, return_inverse=True)
-    if len(kinds) < MIN_EXAMPLES:
-        raise ValueError(f"fit needs at least {MIN_EXAMPLES} different examples, not {len(kinds)}")
-    count = min(round(HELD_OUT_SHARE * len(kinds)), MAX_HELD_OUT)
-    return (torch.randperm(len(kinds), device=values.device) < count)[kind]
+def channel_noise(noise: Any, examples: Examples) -> Tensor | None:
+    """Users' `noise` as one sd for each channel."""
+    if noise is None:
+        return None
+    if isinstance(noise, dict):
+        noise = pd.Series(noise)
+    sd = as_floats(by_channel(noise, examples.channels), "noise").detach().double().flatten()
+    if len(sd) not in (1, examples.channel_count):
+        raise ValueError(f"noise must be one number or one per channel, not {len(sd)} numbers")
+    if not (sd.isfinite() & (sd >= 0)).all():
+        raise ValueError(f"noise must be finite and not negative; got {sd.tolist()}")
+    return sd.expand(examples.channel_count).to(examples.values.device)
 
 
-def _from_labelled(data: xr.DataArray, grid: Grid | None) -> tuple[np.ndarray, Grid, Channels]:
+def _from_labelled(
+    data: xr.DataArray, grid: Grid | None, names: Channels
+) -> tuple[np.ndarray, Grid, Channels]:
     """The first dimension counts functions. One with text labels, or "channel", is channels."""
     first, *dims = data.dims
     if grid is not None:
@@ -89,12 +185,13 @@ def _from_labelled(data: xr.DataArray, grid: Grid | None) -> tuple[np.ndarray, G
     if not axes or len(others) > 1 or (grid is None and unlabelled):
         raise ValueError(
             f"cannot tell the axes from {dims}: an axis needs numbers or times as labels. "
-            "Label them so, or pass grid="
+            "Label them so, or pass grid=. For a long table, set_index([function, axis]) first"
         )
     data = in_order(data.transpose(first, *others, *axes), axes)
     if grid is None:
         coords = [data.indexes.get(dim, np.linspace(0, 1, data.sizes[dim])) for dim in axes]
         grid = Grid.from_coords(*coords, names=list(map(str, axes)))
+    data = by_channel(data, names, 1)
     labels = data[others[0]].values.tolist() if others else []
     channels = tuple(label if isinstance(label, int) else str(label) for label in labels)
     if len(set(channels)) < len(channels):
@@ -112,20 +209,3 @@ def _implied_grid(shape: torch.Size) -> Grid:
             f"for {shape[1]}"
         )
     return Grid(shape[1])
-
-
-def _complete(values: Tensor) -> Tensor:
-    if values.isinf().any():
-        raise ValueError(f"data hold an infinite value, first at {first_index(values.isinf())}")
-    missing = values.isnan()
-    empty = missing.flatten(1).all(1)
-    missing[empty] = False
-    if missing.any():
-        raise ValueError(
-            f"data have gaps (NaN), first at {first_index(missing)}, and fit needs complete "
-            f"functions: fill or drop the {int(missing.flatten(1).any(1).sum())} that have them"
-        )
-    if empty.any():
-        warnings.warn(f"left out {int(empty.sum())} examples that hold no value", stacklevel=4)
-        return values[~empty]
-    return values

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pyro_opflow.domain.kernels import likeliest_matern
 from pyro_opflow.domain.ordering import levels
+from pyro_opflow.training.validation import shuffled
 
 SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)
 FOLDS, ENOUGH_VALIDATION = 5, 200_000  # Folds stop once they have scored this many values.
@@ -28,7 +29,7 @@ def smooth_covariance(covariance: Tensor, sites: Tensor) -> Tensor:
     return smooth
 
 
-def best_factor(values: Tensor, sites: Tensor, noise: Tensor) -> Tensor:
+def best_factor(values: Tensor, sites: Tensor, noise: Tensor, kinds: Tensor) -> Tensor:
     """The Cholesky factor for `values` plus white `noise`; columns are in coarse-to-fine order.
 
     Each level's distribution given the coarser ones comes from the sample covariance, shrunk
@@ -39,8 +40,10 @@ def best_factor(values: Tensor, sites: Tensor, noise: Tensor) -> Tensor:
     covariance = covariance_of(values) + ridge
     smooth = smooth_covariance(covariance, sites)
     losses = covariance.new_zeros(len(SHRINKAGES), size)
-    fold = torch.randperm(len(values), device=values.device) % FOLDS
-    for number in range(min(FOLDS, math.ceil(ENOUGH_VALIDATION * FOLDS / values.numel()))):
+    fold = shuffled(kinds) % FOLDS
+    for number in range(
+        min(int(fold.max()) + 1, math.ceil(ENOUGH_VALIDATION * FOLDS / values.numel()))
+    ):
         learning, unseen = values[fold != number], values[fold == number][:4000]
         own = covariance_of(learning) + ridge
         unseen = unseen.double() - learning.mean(0) + noise * torch.randn_like(unseen)

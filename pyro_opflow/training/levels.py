@@ -11,8 +11,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.distributions.prior import white_log_prob
-from pyro_opflow.flow.bijections import knob_count
+from pyro_opflow.flow.bijections import Bend, knob_count
 from pyro_opflow.flow.conditioners import (
     SOURCE_FEATURES,
     TARGET_FEATURES,
@@ -30,13 +29,21 @@ MAX_STEPS = 1200
 VALUES_PER_BATCH, VALUES_PER_CHECK = 4096, 100_000
 TOLERANCE = 1e-4  # nats per value
 
+Batch = tuple[Tensor, Tensor]  # Innovations, and which of the level's own were read.
+
 
 @dataclass(frozen=True)
 class Course:
-    """What the levels learn from. All columns are in coarse-to-fine order."""
+    """What the levels learn from. All columns are in coarse-to-fine order.
+
+    Gaps hold draws from a Gaussian, so they serve as inputs but are not learned from.
+
+    :ivar seen: Masks of the values that were read, in `training` and in `held_out`.
+    """
 
     training: Tensor
     held_out: Tensor
+    seen: tuple[Tensor, Tensor]
     noise: Tensor
     sites: Tensor
     factor: DenseFactor
@@ -49,23 +56,26 @@ class Course:
             values = values[..., : level.stop]
             return factor.whiten(values + self.noise[: level.stop] * torch.randn_like(values))
 
-        def batches() -> Iterator[Tensor]:
+        def batches() -> Iterator[Batch]:
             size = min(max(VALUES_PER_BATCH // count, 16), 512, max(64, len(self.training) // 8))
             while True:
                 rows = torch.randint(len(self.training), (16, size), device=self.training.device)
-                yield from innovations(self.training[:, : level.stop][rows])
+                values = innovations(self.training[:, : level.stop][rows])
+                yield from zip(values, self.seen[0][:, level][rows], strict=True)
 
-        def gains(coupling: nn.Module, batch: Tensor) -> Tensor:
-            white, log_det = cast(Coupling, coupling).inverse(batch)
-            return (log_det + (batch[:, level] ** 2 - white[:, level] ** 2).sum(1) / 2) / count
+        def gains(coupling: nn.Module, batch: Batch) -> Tensor:
+            (coarser, own), seen = batch[0].tensor_split([level.start], -1), batch[1]
+            white, log_slopes = Bend(cast(Coupling, coupling).conditioner(coarser)).inverse(own)
+            return ((log_slopes + (own**2 - white**2) / 2) * seen).mean(-1)
 
         # A small held-out set is seen several times over, each time with other noise.
-        held_out = self.held_out[: max(200, VALUES_PER_CHECK // count)]
-        unseen = innovations(held_out.expand(max(1, min(4, 600 // len(held_out))), -1, -1))
+        rows = slice(max(200, VALUES_PER_CHECK // count))
+        repeats = max(1, min(4, 600 // len(self.held_out[rows])))
+        unseen = innovations(self.held_out[rows].expand(repeats, -1, -1)), self.seen[1][rows, level]
 
         @torch.no_grad()
         def unseen_gains(coupling: nn.Module) -> Tensor:
-            return gains(coupling, unseen.flatten(0, 1)).reshape(len(unseen), -1).mean(0)
+            return gains(coupling, unseen).mean(0)
 
         coupling = self._coupling(level)
         descend(
@@ -78,18 +88,6 @@ class Course:
         )
         gain = unseen_gains(coupling)
         return coupling if gain.mean() > max(gain.std() / len(gain) ** 0.5, TOLERANCE) else None
-
-    @torch.no_grad()
-    def log_densities(self, couplings: list[Coupling]) -> tuple[Tensor, Tensor]:
-        """Of each held-out function with its training noise, under the flow and the Gaussian."""
-        white = self.factor.whiten(self.held_out + self.noise * torch.randn_like(self.held_out))
-        gaussian, log_det = white_log_prob(white), white.new_zeros(len(white))
-        for coupling in reversed(couplings):
-            white, change = coupling.inverse(white)
-            log_det += change
-        return white_log_prob(
-            white
-        ) + log_det - self.factor.log_det(), gaussian - self.factor.log_det()
 
     def _coupling(self, level: slice) -> Coupling:
         bins, coarser = BINS if level.stop <= SPLINE_VALUES else 0, slice(level.start)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,8 +14,8 @@ AVERAGING = 0.995
 
 def descend(
     module: nn.Module,
-    loss: Callable[[nn.Module, Tensor], Tensor],
-    batches: Iterator[Tensor],
+    loss: Callable[[nn.Module, Any], Tensor],
+    batches: Iterator[Any],
     validate: Callable[[nn.Module], float],
     max_steps: int,
     tolerance: float,

@@ -46,19 +46,25 @@ def _unexplained(values: Tensor, shape: tuple[int, ...]) -> Tensor:
     return torch.stack([bend.square().mean().sqrt() for bend in bends]).min()
 
 
-def confinement(limits: Limits | None, values: Tensor, softness: Tensor) -> Confine | None:
+def checked_limits(limits: Limits | None, examples: Examples, exact: bool) -> tuple[float, float]:
+    """`limits` as numbers. Readings must lie within them, if they are `exact`."""
     if limits is None:
-        return None
+        return -torch.inf, torch.inf
     if not hasattr(limits, "__len__") or len(limits) != 2:
         raise ValueError(f"limits must be (low, high), with None for no limit; got {limits}")
     low = -torch.inf if limits[0] is None else float(limits[0])
     high = torch.inf if limits[1] is None else float(limits[1])
     if not low < high:
         raise ValueError(f"limits must have low < high; got {limits}")
+    values = examples.values
     outside = (values < low) | (values > high)
-    if outside.any():
+    if exact and outside.any():
         where = first_index(outside)
         raise ValueError(f"example {where[0]} holds {values[where]:g}, outside the limits {limits}")
+    return low, high
+
+
+def confinement(low: float, high: float, softness: Tensor) -> Confine | None:
     if (low, high) == (-torch.inf, torch.inf):
         return None
     ends = [None if abs(end) == torch.inf else end for end in (low, high)]

@@ -16,6 +16,7 @@ from pyro_opflow.seeding import seeded
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from torch import Tensor
 
 PRIOR_DRAWS = 1000
 INK, TRUTH = "#1b2430", "#d1495b"
@@ -80,6 +81,36 @@ def plot(
         else:
             _field(row, one, shown[:2], true, marks)
         row[0].set_ylabel(label if len(axes) == 1 else f"{label}\n{axes[0]}", parse_math=False)
+    return panels[0, 0].get_figure(root=True)
+
+
+def gallery(prior: FunctionPrior, rows: dict[str, Tensor]) -> Figure:
+    """Sets of flattened functions side by side, on one scale for each channel."""
+    grid, channels = prior.grid, prior.channels or ["u"]
+    sets = {
+        n: v.reshape(len(v), len(channels), *grid.shape).numpy(force=True) for n, v in rows.items()
+    }
+    if grid.ndim == 1:
+        panels = _panels(None, len(channels), len(sets))
+        for number, row in enumerate(panels):
+            for ax, (name, values) in zip(row, sets.items(), strict=True):
+                ax.plot(_plottable(grid.coords[0]), values[:, number].T, lw=0.9)
+                ax.sharey(row[0])
+                ax.set_title(name)
+                ax.set_xlabel(grid.names[0], parse_math=False)
+            row[0].set_ylabel(str(channels[number]), parse_math=False)
+        return panels[0, 0].get_figure(root=True)
+    sets = {n: v[..., grid.shape[-1] // 2] if grid.ndim == 3 else v for n, v in sets.items()}
+    panels = _panels(None, len(channels) * len(sets), min(4, *map(len, sets.values())))
+    for number, own in enumerate(panels.reshape(len(channels), len(sets), -1)):
+        low, high = np.nanquantile([v[: own.shape[1], number] for v in sets.values()], [0.01, 0.99])
+        for row, (name, values) in zip(own, sets.items(), strict=True):
+            for ax, image in zip(row, values[:, number], strict=False):
+                mesh = ax.pcolormesh(
+                    *map(_plottable, grid.coords[1::-1]), image, vmin=low, vmax=high
+                )
+            row[0].set_ylabel(f"{channels[number]}: {name}", parse_math=False)
+        own[0, 0].figure.colorbar(mesh, ax=own)
     return panels[0, 0].get_figure(root=True)
 
 

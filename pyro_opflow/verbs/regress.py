@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pyro_opflow.arrays import as_floats, first_index
 from pyro_opflow.distributions.matern import MaternGP
-from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.distributions.prior import FunctionPrior, check_single
 from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.domain.labels import by_channel
 from pyro_opflow.inference.settings import Sampler
@@ -65,8 +65,7 @@ class _Readings:
     """The readings that are present, checked, in one flat list."""
 
     def __init__(self, prior: FunctionPrior, x: Any, y: Any, noise: Any, correlation: Any) -> None:
-        if not isinstance(prior, FunctionPrior) or prior.batch_shape:
-            raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}")
+        check_single(prior)
         self.prior: Any = prior
         points = torch.stack(prior.grid.locate(x), 1).detach().to(prior.device)
         y = as_floats(by_channel(y, prior.channels), "y").detach().to(prior.device)

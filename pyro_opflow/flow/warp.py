@@ -1,0 +1,130 @@
+"""The pointwise warp, and readings as they look before it."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from pyro_opflow.flow.layers import Layer
+
+REACH, SPACING = 8.0, 0.25
+TABLE, NODES, ROUNDS, DAMPING = 1025, 25, 10, 0.6
+
+
+def knots() -> Tensor:
+    return torch.arange(-REACH, REACH + SPACING / 2, SPACING, dtype=torch.float64, device="cpu")
+
+
+class Warp(Layer):
+    """A rising function for each channel, with a slope that is linear between the `knots`.
+
+    :param slopes: ``(channel, knot)``. Beyond the ends they stay as they are.
+    :param origin: ``(channel, 1)``, the value at zero.
+    """
+
+    slopes: Tensor
+    origin: Tensor
+    heights: Tensor
+
+    def __init__(self, slopes: Tensor, origin: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("slopes", slopes)
+        self.register_buffer("origin", origin)
+        heights = pad(torch.cumulative_trapezoid(slopes.double(), dx=SPACING), (1, 0))
+        self.register_buffer("heights", (heights - heights[:, [len(knots()) // 2]]).to(slopes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.unflatten(-1, (len(self.slopes), -1))
+        inner = x.clamp(-REACH, REACH)
+        piece = ((inner.detach() + REACH) / SPACING).nan_to_num(0).long()
+        height, slope, curve = self._pieces(piece)
+        t = inner - (piece * SPACING - REACH)
+        return (self.origin + (height + t * curve * t / 2 + slope * (t + x - inner))).flatten(-2)
+
+    def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        y = y.unflatten(-1, (len(self.slopes), -1)) - self.origin
+        pairs = zip(self.heights[:, 1:], y.detach().unbind(-2), strict=True)
+        piece = torch.stack([torch.bucketize(v.contiguous(), h, right=True) for h, v in pairs], -2)
+        height, slope, curve = self._pieces(piece)
+        rise = y - height
+        final = (slope.square() + 2 * curve * rise.clamp(min=0)).clamp(min=0).sqrt()
+        x = piece * SPACING - REACH + 2 * rise / (slope + final)
+        return x.flatten(-2), -final.log().sum((-2, -1))
+
+    def _pieces(self, piece: Tensor) -> tuple[Tensor, ...]:
+        place = (
+            piece + torch.arange(0, self.slopes.numel(), self.slopes.shape[1]).to(piece)[:, None]
+        )
+        curves = pad(self.slopes.diff() / SPACING, (0, 1))
+        return tuple(table.flatten()[place] for table in (self.heights, self.slopes, curves))
+
+
+def unwarp(
+    design: Tensor, values: Tensor, mean: Tensor, root: Tensor, warp: Callable[[Tensor], Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Readings of ``v`` that stand in for those of ``warp(v)``, by expectation propagation.
+
+    ``v`` is Gaussian, with `mean` and the covariance ``root @ root.T``. Each value that is read
+    gets one Gaussian factor for its ``v`` and one for its warped ``u``, which keep both moments.
+    """
+    is_read = design.any(-2)
+    read = is_read.double().argsort(dim=-1, descending=True, stable=True)
+    read = read[..., : max(int(is_read.sum(-1).max()), 1)]
+    rows, own_root = design.take_along_dim(read[..., None, :], -1), root[read]
+    levels = torch.linspace(-REACH, REACH, TABLE).to(design)
+    table = warp(levels[:, None].expand(-1, len(mean))).double().T[read]
+    table = table + 1e-9 * levels * (table[..., -1:] - table[..., :1])  # It must not be flat.
+    levels = levels.expand(table.shape).contiguous()
+
+    prior = torch.linalg.inv(own_root @ own_root.mT)
+    sides = (prior, prior @ mean[read, None]), (rows.mT @ rows, rows.mT @ values[..., None])
+    faint = 1e-6 / (table[..., -1] - table[..., 0]).square()
+    floors = torch.stack([torch.full_like(faint, 1e-8), faint])
+    precisions = floors * torch.tensor([1, 1e9]).to(faint).view(2, *[1] * faint.ndim)
+    pulls = precisions * torch.stack([0 * faint, table[..., TABLE // 2]])
+    quantiles = torch.linspace(-4.5, 4.5, NODES).to(design)
+    for done in range(ROUNDS):
+        cavities = [
+            _cavity(*side, p, q) for side, p, q in zip(sides, precisions, pulls, strict=True)
+        ]
+        sharpness, pull = map(torch.stack, zip(*cavities, strict=True))
+        sharpness = sharpness.maximum(floors)
+        centre = (pull / sharpness)[..., None]
+        likely = centre + quantiles * sharpness.rsqrt()[..., None]
+        v = torch.cat([likely[0], _interpolate(likely[1], table, levels)], -1).sort().values
+        nodes = torch.stack([v, _interpolate(v, levels, table)])
+        widths = pad(v.diff(), (1, 0)) + pad(v.diff(), (0, 1))
+        weights = (
+            widths.log() - (sharpness[..., None] * (nodes - centre) ** 2).sum(0) / 2
+        ).softmax(-1)
+        middle = (weights * nodes).sum(-1)
+        variance = (weights * (nodes - middle[..., None]) ** 2).sum(-1)
+        added = (1 / variance - sharpness).nan_to_num(0, 0, 0).maximum(floors)
+        share = DAMPING if done else 1.0
+        pulls = pulls.lerp(middle * (added + sharpness) - pull, share)
+        precisions = precisions.lerp(added, share)
+    strength = precisions[0].sqrt()
+    design = design.new_zeros(*read.shape, len(mean)).scatter(
+        -1, read[..., None], strength[..., None]
+    )
+    return design, pulls[0] / strength
+
+
+def _cavity(
+    matrix: Tensor, shift: Tensor, precision: Tensor, pull: Tensor
+) -> tuple[Tensor, Tensor]:
+    """What a Gaussian and the other values' factors say of each value, as a precision and a pull."""
+    covariance = torch.linalg.inv(matrix + precision.diag_embed())
+    mean, variance = (
+        (covariance @ (shift + pull[..., None]))[..., 0],
+        covariance.diagonal(0, -2, -1),
+    )
+    return 1 / variance - precision, mean / variance - pull
+
+
+def _interpolate(x: Tensor, xs: Tensor, ys: Tensor) -> Tensor:
+    x = x.clamp(xs[..., :1], xs[..., -1:])
+    right = torch.searchsorted(xs, x).clamp(1, xs.shape[-1] - 1)
+    (x0, x1), (y0, y1) = ((t.gather(-1, right - 1), t.gather(-1, right)) for t in (xs, ys))
+    return y0.lerp(y1, (x - x0) / (x1 - x0))

@@ -1,0 +1,84 @@
+"""The density of incomplete, noisy functions under a Gaussian. All tensors are float64."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.training.examples import Examples, Readings
+
+NUMBERS_AT_ONCE = 2**22
+
+
+def sides(examples: Examples) -> Tensor:
+    """Of the matrix that each function needs factored: its readings, or its gaps if fewer."""
+    counts = examples.counts
+    return counts if examples.scattered else counts.minimum(examples.size - counts)
+
+
+def batches(examples: Examples, rows: Tensor) -> Iterator[tuple[Tensor, Readings]]:
+    """`rows` in parts that have about as many readings, each in bounded memory."""
+    rows, side = rows[examples.counts[rows].argsort(stable=True)], sides(examples)
+    sparse = (side == examples.counts)[rows]
+    for rest in rows[sparse], rows[~sparse]:
+        while len(rest):
+            load = side[rest].cummax(0).values.square() + 4 * examples.size
+            load = load * torch.arange(1, len(rest) + 1, device=rest.device)
+            part, rest = rest.tensor_split([max(1, int((load <= NUMBERS_AT_ONCE).sum()))])
+            yield part, examples.readings(part)
+
+
+def log_density(readings: Readings, mean: Tensor, covariance: Tensor, noise: Tensor) -> Tensor:
+    """Of each function's readings, up to a constant. `noise` is a variance for each value."""
+    corners, weights, values = readings
+    present, size = readings.present, len(covariance)
+    misfit = values - readings.of(mean.expand(len(values), size))
+    if corners.shape[-1] > 1 or 2 * present.shape[1] <= size:
+        pairs = [*zip(corners.unbind(-1), weights.unbind(-1), strict=True)]
+        gram = sum(
+            v[:, :, None] * covariance[i[:, :, None], j[:, None]] * w[:, None]
+            for i, v in pairs
+            for j, w in pairs
+        )
+        return gaussian(misfit, gram + noise[corners[..., 0]].where(present, 1).diag_embed())
+
+    # Few values are missing, so start from the whole function's density and integrate them out.
+    tril = torch.linalg.cholesky(covariance + noise.diag())
+    precision = torch.cholesky_inverse(tril)
+    whole = misfit.new_zeros(len(values), size).scatter_add(1, corners[..., 0], misfit)
+    missing = torch.zeros_like(whole).scatter_add(1, corners[..., 0], weights[..., 0]) == 0
+    absent, gaps = missing.double().topk(int(missing.sum(1).max()))
+    pull = whole @ precision
+    block = precision[gaps[:, :, None], gaps[:, None]] * absent[:, :, None] * absent[:, None]
+    own = torch.linalg.cholesky(block + (1 - absent).diag_embed())
+    freed = torch.linalg.solve_triangular(
+        own, (pull.gather(1, gaps) * absent)[..., None], upper=False
+    )
+    log_det = tril.diagonal().log().sum() + own.diagonal(0, -2, -1).log().sum(-1)
+    return (freed.square().sum((1, 2)) - (whole * pull).sum(1)) / 2 - log_det
+
+
+def gaussian(misfit: Tensor, covariance: Tensor) -> Tensor:
+    tril = torch.linalg.cholesky(covariance)
+    white = torch.linalg.solve_triangular(tril, misfit[..., None], upper=False)
+    return -white.square().sum((-2, -1)) / 2 - tril.diagonal(0, -2, -1).log().sum(-1)
+
+
+@torch.enable_grad()
+def condition(readings: Readings, draws: Tensor, covariance: Tensor, noise: Tensor) -> Tensor:
+    """Turns one prior draw for each function into a posterior draw, by Matheron's rule."""
+    errors = noise[readings.corners[..., 0]].sqrt() * torch.randn_like(readings.values)
+    readings = readings._replace(values=readings.values + errors * readings.present)
+    leaf = draws.detach().requires_grad_()
+    pull = torch.autograd.grad(log_density(readings, leaf, covariance, noise).sum(), leaf)[0]
+    return draws + pull @ covariance
+
+
+def affordable(examples: Examples, rows: Tensor, operations: float) -> tuple[Tensor, float]:
+    """A random choice of `rows` whose densities take about that many operations, and their cost."""
+    rows = rows[torch.randperm(len(rows), device=rows.device)]
+    side = sides(examples)[rows].double()
+    dense = side < examples.counts[rows]
+    costs = (side**3 + 100 * side**2 + dense * examples.size**2).cumsum(0)
+    count = max(int((costs <= operations).sum()), min(len(rows), 16))
+    return rows[:count], float(costs[count - 1]) + 3 * examples.size**3

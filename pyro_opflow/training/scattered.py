@@ -1,0 +1,130 @@
+"""Functions that were each read at their own points: lists of pairs, and long tables."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from pyro_opflow.arrays import as_floats
+from pyro_opflow.domain.grid import Grid
+from pyro_opflow.domain.interpolation import stencil
+from pyro_opflow.domain.labels import Channels, by_channel, is_text
+
+MOST_POINTS = 256, 48, 12  # Along each axis of a curve, a field and a volume: the data's own,
+EVEN_POINTS = 64, 24, 10  # or else this many, evenly spaced.
+
+
+class Table(NamedTuple):
+    """One row for each point of each function."""
+
+    function: np.ndarray  # Its position in `labels`.
+    x: pd.DataFrame
+    y: Tensor  # (row, channel)
+    labels: pd.Index
+    channels: Channels
+
+
+class Scattered(NamedTuple):
+    """Readings as weighted sums of a flattened function's values, in the order of functions."""
+
+    function: Tensor
+    corners: Tensor  # (reading, corner)
+    weights: Tensor
+    values: Tensor
+
+    @classmethod
+    def of(cls, table: Table, grid: Grid) -> "Scattered":
+        row, channel = (~table.y.isnan()).nonzero().unbind(1)
+        corners, weights = stencil(grid, table.x.iloc[row.cpu().numpy()], row.device)
+        function = torch.tensor(table.function, device=row.device)[row]
+        parts = function, (corners + channel * grid.size).T, weights.T, table.y[row, channel]
+        order = function.argsort(stable=True)
+        return cls(*(part[order] for part in parts))
+
+    def nearest(self, functions: int, size: int) -> tuple[Tensor, bool]:
+        """The mean of the readings nearest to each value, and whether that loses nothing."""
+        weight, corner = self.weights.max(1)
+        places = self.function * size + self.corners.gather(1, corner[:, None])[:, 0]
+        values = self.values.new_full((functions * size,), torch.nan)
+        values = values.scatter_reduce(0, places, self.values, "mean", include_self=False)
+        whole = (weight > 1 - 1e-5).all() and len(places.unique()) == len(places)
+        return values.view(functions, size), bool(whole)
+
+
+def as_table(data: Any, channels: Channels) -> Table | None:
+    """`data` as a table, if they are pairs or a long table."""
+    if isinstance(data, list | tuple) and len(data) and all(map(_is_pair, data)):
+        rectangular = all(isinstance(pair, list) for pair in data) and _one_shape(data)
+        return None if rectangular else _from_pairs(data, channels)
+    if not isinstance(data, pd.Series | pd.DataFrame) or data.index.nlevels < 2:
+        return None
+    table = data.to_frame() if isinstance(data, pd.Series) else data
+    named = is_text(table.columns) and pd.to_numeric(table.columns, errors="coerce").hasnans
+    if table.shape[1] > 1 and not named:
+        return None  # A wide table whose rows have several labels.
+    function, labels = pd.factorize(table.index.get_level_values(0), sort=True)
+    if (function < 0).any():
+        raise ValueError(f"row {function.argmin()} of the table does not name its function")
+    if table.shape[1] > 1:
+        table = table if channels is None else by_channel(table, channels).T
+        channels = tuple(table.columns)
+    y = [as_floats(table.iloc[:, i], f"column {n!r}").double() for i, n in enumerate(table.columns)]
+    x = table.index.droplevel(0).to_frame(index=False)
+    return Table(function, x, torch.stack(y, 1), labels, channels if len(y) > 1 else None)
+
+
+def implied_grid(table: Table) -> Grid:
+    x = table.x[(~table.y.isnan()).any(1).cpu().numpy()]
+    if x.shape[1] > 3:
+        raise ValueError(f"the points have {x.shape[1]} coordinates, and a grid has at most three")
+    axes = []
+    for _, column in x.items():
+        axis = pd.Index(column.dropna().unique()).sort_values()
+        if len(axis) > MOST_POINTS[x.shape[1] - 1]:
+            shares = np.linspace(0, 1, EVEN_POINTS[x.shape[1] - 1])[:-1]
+            axis = pd.Index([*(axis[0] + (axis[-1] - axis[0]) * s for s in shares), axis[-1]])
+        axes.append(axis)
+    return Grid.from_coords(*axes, names=list(x.columns) if is_text(x.columns) else None)
+
+
+def _is_pair(item: Any) -> bool:
+    return isinstance(item, list | tuple) and len(item) == 2 and all(map(_is_sequence, item))
+
+
+def _is_sequence(item: Any) -> bool:
+    return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0
+
+
+def _one_shape(pairs: Any) -> bool:
+    return len({(len(part), *np.shape(part[:1])) for pair in pairs for part in pair}) == 1
+
+
+def _from_pairs(pairs: Any, channels: Channels) -> Table:
+    xs, ys, counts = [], [], []
+    for number, (x, y) in enumerate(pairs):
+        x = x.numpy(force=True) if isinstance(x, Tensor) else x
+        x = (
+            x
+            if isinstance(x, pd.DataFrame)
+            else pd.DataFrame(pd.Series(x).array if np.ndim(x) == 1 else x)
+        )
+        y = as_floats(by_channel(y, channels), f"y of function {number}").detach().double()
+        counts.append(len(x))
+        if y.ndim > 2 or y.shape[-1] != len(x):
+            raise ValueError(
+                f"function {number} has {len(x)} points, so its y must have shape ({len(x)},) or "
+                f"(channels, {len(x)}), not {tuple(y.shape)}"
+            )
+        if len(x):
+            xs.append(x)
+            ys.append(y)
+    if len({(frozenset(x.columns), y.shape[:-1]) for x, y in zip(xs, ys, strict=True)}) != 1:
+        raise ValueError("the (x, y) pairs must hold readings, with the same axes and channels")
+    y = torch.cat(ys, -1)
+    if y.ndim == 2 and (channels is None or len(channels) != len(y)):
+        channels = tuple(range(len(y)))
+    function, labels = np.repeat(range(len(pairs)), counts), pd.RangeIndex(len(pairs))
+    x = pd.concat(xs, ignore_index=True)
+    return Table(function, x, torch.atleast_2d(y).T, labels, channels if y.ndim == 2 else None)

@@ -1,0 +1,110 @@
+"""The warp for channels that no bend of a Gaussian suits: rain, counts, concentrations.
+
+Their values are mapped to normal scores. Those that sit on a floor, such as exact zeros, stand
+for scores somewhere below it, and these are drawn to suit their neighbours.
+"""
+
+import torch
+from torch import Tensor
+from torch.special import ndtr, ndtri
+
+from pyro_opflow.domain.grid import Grid
+from pyro_opflow.domain.kernels import likeliest_matern
+from pyro_opflow.domain.ordering import coarse_to_fine
+from pyro_opflow.flow.warp import SPACING, Warp, knots
+
+MIN_FLOOR_SHARE, MIN_SKEW = 0.25, 2.0
+FLOOR_SLOPE = 0.003  # In sd: how far under its floor a draw may lie.
+RARE = 10  # Values beyond a knot, for its slope to be measured.
+KERNEL_ROUNDS, KERNEL_FUNCTIONS, SWEEPS = 4, 300, 40
+
+
+def warping(values: Tensor, grid: Grid, dtype: torch.dtype) -> tuple[Warp, Tensor] | None:
+    """If any channel needs it, the warp, and the scores that it maps to `values`."""
+    channels = values.double().split(grid.size, 1)
+    fits = [_slopes(channel, dtype) if _needs_warp(channel) else None for channel in channels]
+    if not any(fits):
+        return None
+    straight = [(c.std().clamp(min=1e-30).expand(len(knots())), c.mean(), False) for c in channels]
+    slopes, origins, floored = zip(
+        *(a or b for a, b in zip(fits, straight, strict=True)), strict=True
+    )
+    warp = Warp(torch.stack(slopes), torch.stack(origins)[:, None])
+    scores = torch.cat([warp.inverse(rows.double())[0] for rows in values.split(2048)])
+    for own, channel, has_floor in zip(scores.split(grid.size, 1), channels, floored, strict=True):
+        if has_floor:
+            own.copy_(_sink(own.float(), channel == channel.min(), grid.unit_points.to(own)))
+    return warp, scores
+
+
+def _floor_share(channel: Tensor) -> float:
+    """Among the points that are only sometimes on the floor: night is no reason for a warp."""
+    shares = (channel == channel.min()).double().mean(0)
+    return float(shares[shares < 0.98].mean().nan_to_num(0))
+
+
+def _needs_warp(channel: Tensor) -> bool:
+    def skew(values: Tensor) -> float:
+        standard = (values - values.mean(0)) / values.std(0)
+        return float(standard.pow(3).mean(0).nanmedian().abs().nan_to_num(0))
+
+    if _floor_share(channel) > MIN_FLOOR_SHARE:
+        return True
+    some = channel[:: max(1, len(channel) // 2000)]
+    if skew(some) < MIN_SKEW:
+        return False
+    ranks = torch.searchsorted(some.flatten().sort().values, some.contiguous())
+    return skew(ndtri((ranks + 0.5) / some.numel()).double()) < skew(some) / 3
+
+
+def _slopes(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, bool]:
+    """Of the quantile function, the value at a score of zero, and whether that is a floor."""
+    ordered = channel.flatten().sort().values
+    count, has_floor = len(ordered), _floor_share(channel) > MIN_FLOOR_SHARE
+    zero = (ordered == ordered[0]).double().mean() if has_floor else ordered.new_tensor(0.5)
+    scores = knots().to(ordered) + ndtri(zero)
+    below, above = (ndtr(scores + side * SPACING) * count for side in (-1, 1))
+    low, high = (ordered[place.long().clamp(max=count - 1)] for place in (below, above))
+    slopes, origin = (high - low) / (2 * SPACING), ordered[0 if has_floor else count // 2]
+    measured = (below >= RARE) & (above <= count - RARE)
+    # Tails go on at the mean slope of their side, so that no draw blows up.
+    ends = torch.where(knots().to(ordered) < 0, origin - ordered[0], ordered[-1] - origin)
+    slopes = torch.where(measured, slopes, ends / ndtri(ordered.new_tensor(1 - 0.5 / count)))
+    least = 64 * torch.finfo(dtype).eps * origin.abs() + 1e-9 * ordered.std()
+    if has_floor:
+        least = least + FLOOR_SLOPE * ordered[ordered > origin].sub(origin).median().minimum(
+            ordered.std()
+        )
+        slopes[knots() <= 0] = 0
+    return slopes.maximum(least.maximum(1e-3 * slopes[len(slopes) // 2])), origin, has_floor
+
+
+def _sink(scores: Tensor, sunk: Tensor, points: Tensor) -> Tensor:
+    """`scores`, with those that are `sunk` drawn below zero from a Matérn process fitted to all."""
+    mean = -ndtri((sunk.sum(0) + 0.5) / (len(sunk) + 1))
+    order = coarse_to_fine(points)
+    some = torch.randperm(len(scores), device=scores.device)[:KERNEL_FUNCTIONS]
+    drawn = scores[some] - sunk[some] * (0.5 + 0.01 * torch.randn_like(scores[some]))
+    for rows in [some] * KERNEL_ROUNDS + [slice(None)]:
+        correlation = torch.corrcoef(drawn[:, order].T.double()).nan_to_num(0).fill_diagonal_(1)
+        kernel = likeliest_matern(correlation, points[order])(points)
+        drawn = mean + _truncated(scores[rows] - mean, sunk[rows], -mean, kernel)
+    return drawn
+
+
+def _truncated(values: Tensor, sunk: Tensor, ceiling: Tensor, covariance: Tensor) -> Tensor:
+    """Gibbs sweeps between a smooth function and its sum with white noise.
+
+    The noise starts large, which lets whole regions move, and ends as the process's own.
+    """
+    variances, basis = (part.to(values) for part in torch.linalg.eigh(covariance))
+    last = variances[0].clamp(min=1e-3)
+    for noise in last ** torch.linspace(0.2, 1, SWEEPS).to(last).sqrt():
+        kept = (1 - noise / variances.clamp(min=1e-9)).clamp(min=0)
+        smooth = (
+            values @ basis * kept + (noise * kept).sqrt() * torch.randn_like(values)
+        ) @ basis.T
+        room = ndtr(((ceiling - smooth) / noise.sqrt()).clamp(min=-5))
+        drawn = smooth + noise.sqrt() * ndtri((room * torch.rand_like(room)).clamp(1e-12, 1 - 1e-7))
+        values = torch.where(sunk, drawn.minimum(ceiling), values)
+    return values

@@ -1,0 +1,125 @@
+"""How well a prior recovers functions that it has not seen."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.seeding import seeded
+from pyro_opflow.training.examples import Examples, channel_noise
+from pyro_opflow.training.marginal import condition
+from pyro_opflow.verbs.impute import moments, read_for, sample_examples
+from pyro_opflow.verbs.plot import gallery
+from pyro_opflow.verbs.regress import NOISE_SHARE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+SHOWN = 12
+SLACK = 0.01  # In sd. A value on a floor counts as covered by an interval that nearly reaches it.
+
+
+@dataclass(frozen=True)
+class Check:
+    """Scores on the hidden values, for the prior and for the Gaussian with its mean and covariance.
+
+    The CRPS is in units of each channel's sd, and lower is better. Coverage is of 90% intervals.
+
+    :ivar ratio_error: The standard error of `ratio`, if the functions are independent.
+    :ivar converged: The share of functions whose sampling converged.
+    """
+
+    crps: float
+    gaussian_crps: float
+    ratio_error: float
+    coverage: float
+    gaussian_coverage: float
+    converged: float
+    prior: FunctionPrior = field(repr=False)
+    rows: dict[str, Tensor] = field(repr=False)
+
+    @property
+    def ratio(self) -> float:
+        return self.crps / self.gaussian_crps
+
+    def plot(self) -> Figure:
+        """The data beside draws from the prior and from the Gaussian."""
+        return gallery(self.prior, self.rows)
+
+    def __str__(self) -> str:
+        return (
+            f"CRPS {self.crps:.3g}, the Gaussian's {self.gaussian_crps:.3g} (a ratio of "
+            f"{self.ratio:.2f} ± {self.ratio_error:.2f}). 90% intervals cover {self.coverage:.0%}, "
+            f"the Gaussian's {self.gaussian_coverage:.0%}. {self.converged:.0%} of runs converged."
+        )
+
+
+def check(
+    prior: FunctionPrior,
+    data: Any,
+    *,
+    readings: int = 6,
+    noise: Any = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Check:
+    """Recover each function of `data` from a few of its values, and score the rest.
+
+    :param data: As for `fit`: functions that the prior did not learn from.
+    :param readings: How many values of each function are shown, at random; half of them at most.
+    :param noise: The sd of the noise added to those, by default a tenth of each channel's sd.
+    """
+    if readings < 1 or readings % 1:
+        raise ValueError(f"readings must be a whole number, at least 1; got {readings}")
+    examples = read_for(prior, data)
+    truth, sd = examples.values.double(), channel_noise(noise, examples)
+    if sd is not None and not (sd > 0).all():
+        raise ValueError("noise must be positive: for exact readings, give a small one")
+    present = ~truth.isnan()
+    if present.any(1).sum() < 2:
+        raise ValueError("check needs at least 2 functions with values")
+    truth, present = truth[present.any(1)], present[present.any(1)]
+    with seeded(seed):
+        mean, covariance = moments(prior)
+        scale = covariance.diagonal().view(examples.channel_count, -1).mean(1).sqrt()
+        sd = NOISE_SHARE * scale if sd is None else sd
+        scale, errors = (part.repeat_interleave(prior.grid.size) for part in (scale, sd))
+        turn = (torch.rand_like(truth) + ~present).argsort(1).argsort(1)
+        shown = turn < (present.sum(1, keepdim=True) // 2).clamp(max=readings)
+        noisy = (truth + errors * torch.randn_like(truth)).where(shown, torch.nan)
+        variances, basis = torch.linalg.eigh(covariance)
+        root = basis * variances.clamp(min=0).sqrt()
+
+        def gaussian_draws(count: int) -> Tensor:
+            return mean + torch.randn(count, len(mean)).to(mean) @ root.T
+
+        posed: Examples = replace(examples, values=noisy, scattered=None)
+        posteriors, scores = sample_examples(prior, posed, sd, progress), []
+        for row, ours in enumerate(posteriors.draws.flatten(1, 2)):
+            same = posed.readings(torch.full((len(ours),), row, device=ours.device))
+            theirs = condition(same, gaussian_draws(len(ours)), covariance, errors.square())
+            hidden = present[row] & ~shown[row]
+            scores.append([_score(((d - truth[row]) / scale)[:, hidden]) for d in (ours, theirs)])
+        rows = {
+            "data": truth[torch.randperm(len(truth))[:SHOWN]],
+            "prior": prior.sample((SHOWN,)).flatten(1),
+            "Gaussian": gaussian_draws(SHOWN),
+        }
+    table = torch.tensor(scores)
+    (crps, coverage), (their_crps, their_coverage) = table.mean(0).tolist()
+    spread = float((table[:, 0, 0] - crps / their_crps * table[:, 1, 0]).std())
+    error, converged = spread / their_crps / len(table) ** 0.5, posteriors.converged.double().mean()
+    return Check(crps, their_crps, error, coverage, their_coverage, float(converged), prior, rows)
+
+
+def _score(errors: Tensor) -> tuple[float, float]:
+    """The mean CRPS, in its unbiased form, and the coverage, from draws less the truth."""
+    ordered, count = errors.sort(0).values, len(errors)
+    weights = (2 * torch.arange(count).to(errors) - count + 1) / (count * (count - 1))
+    low, high = ordered[round(0.05 * count) - 1], ordered[-round(0.05 * count)]
+    covered = (low <= SLACK) & (high >= -SLACK)
+    return float((errors.abs().mean(0) - weights @ ordered).mean()), float(covered.double().mean())

@@ -1,0 +1,155 @@
+"""Filling the gaps of many functions."""
+
+import math
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyro_opflow.distributions.prior import FunctionPrior, check_single
+from pyro_opflow.domain.kernels import minimise
+from pyro_opflow.inference import archive
+from pyro_opflow.inference.advice import ConvergenceWarning
+from pyro_opflow.seeding import seeded
+from pyro_opflow.training.examples import Examples, channel_noise, read_examples
+from pyro_opflow.training.gaussian import covariance_of
+from pyro_opflow.training.marginal import affordable, batches, log_density
+from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE
+from pyro_opflow.verbs.results import container
+
+MAX_NUMBERS = 2**30  # In a result.
+MOMENT_DRAWS, NOISE_OPERATIONS, LEAST_NOISE = 16_384, 1e9, 1e-3
+
+
+def impute(
+    prior: FunctionPrior,
+    data: Any,
+    *,
+    noise: Any = None,
+    seed: int | None = None,
+    progress: bool = True,
+) -> Any:
+    """The posteriors of many functions, each given its own readings.
+
+    :param data: As for `fit`, with NaN for gaps. A function with no reading gets prior draws.
+    :param noise: The readings' standard deviation, one or one per channel. None estimates it
+        from all the functions together.
+    :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, function, *event_shape)``.
+        Its `sample_stats` say which functions `converged`, and a warning counts the others.
+    """
+    examples = read_for(prior, data)
+    count, kept = len(examples.values), archive.CHAINS * archive.WALKERS * archive.KEPT
+    if count * kept * examples.size > MAX_NUMBERS:
+        most = MAX_NUMBERS // (kept * examples.size)
+        raise ValueError(f"the draws of {count:,} functions are too many: pass {most:,} at a time")
+    sd = channel_noise(noise, examples)
+    if sd is not None and not (sd > 0).all():
+        raise ValueError("noise must be positive: for exact readings, give a small one")
+    with seeded(seed):
+        sd = _likeliest_noise(prior, examples) if sd is None else sd
+        posteriors = sample_examples(prior, examples, sd, progress)
+    failed = examples.labels[~posteriors.converged.numpy(force=True)]
+    if len(failed):
+        warnings.warn(
+            f"{len(failed)} of {count} functions did not converge, first {failed[:5].tolist()}. "
+            "The result's sample_stats mark them; `regress` samples one for longer.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return _result(prior, examples, posteriors, sd)
+
+
+def read_for(prior: FunctionPrior, data: Any) -> Examples:
+    """`data` on the prior's grid and device."""
+    check_single(prior)
+    examples = read_examples(data, prior.grid, prior.channels)
+    if examples.size != math.prod(prior.event_shape) or not len(examples.values):
+        raise ValueError(
+            f"data must hold functions of shape {tuple(prior.event_shape)}, but hold "
+            f"{len(examples.values)} with {examples.channel_count} channels"
+        )
+    return examples.to(prior.device)
+
+
+def sample_examples(
+    prior: FunctionPrior, examples: Examples, noise: Tensor, progress: bool
+) -> archive.Posteriors:
+    order, result = examples.counts.argsort(stable=True), None
+    with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
+        for rows in order.split(archive.batch_size(prior, int(examples.counts.max()))):
+            readings = examples.readings(rows)
+            sd = noise[readings.corners[..., 0] // prior.grid.size]
+            design = readings.design(examples.size) / sd[..., None]
+            part = archive.sample_each(prior, design, readings.values / sd)
+            result = result or [field.new_empty(len(order), *field.shape[1:]) for field in part]
+            for whole, field in zip(result, part, strict=True):
+                whole[rows] = field
+            bar.update(len(rows))
+    return archive.Posteriors(*result or ())
+
+
+def moments(prior: FunctionPrior) -> tuple[Tensor, Tensor]:
+    """The mean and covariance of the prior's flattened draws."""
+    draws = torch.cat([prior.sample((512,)).flatten(1) for _ in range(MOMENT_DRAWS // 512)])
+    return draws.mean(0, dtype=torch.float64), covariance_of(draws)
+
+
+def _likeliest_noise(prior: FunctionPrior, examples: Examples) -> Tensor:
+    """By the Gaussian with the prior's moments, which is consistent whatever the prior's shape."""
+    mean, covariance = moments(prior)
+    scale = covariance.diagonal().view(examples.channel_count, -1).mean(1).sqrt()
+    rows = affordable(
+        examples, torch.arange(len(examples.values)).to(mean.device), NOISE_OPERATIONS
+    )
+    parts = [readings for _, readings in batches(examples, rows[0])]
+    count = 1 + sum(int(readings.present.sum()) for readings in parts)
+
+    def loss(logs: Tensor) -> Tensor:
+        noise = (scale * logs.to(scale).exp()).square().repeat_interleave(prior.grid.size)
+        fit = sum(log_density(readings, mean, covariance, noise).sum().cpu() for readings in parts)
+        return (
+            ((logs - math.log(NOISE_SHARE)) / NOISE_LOG_SD).square().sum() / 2 - fit
+        ) / count**0.5
+
+    start, bounds = (
+        [math.log(NOISE_SHARE)] * len(scale),
+        [(math.log(LEAST_NOISE), 5.0)] * len(scale),
+    )
+    return scale * minimise(loss, start, bounds)[1].to(scale).exp()
+
+
+def _result(
+    prior: FunctionPrior, examples: Examples, posteriors: archive.Posteriors, noise: Tensor
+) -> Any:
+    labels = examples.labels
+    if isinstance(labels, pd.DatetimeIndex):
+        labels = labels.tz_convert(None) if labels.tz else labels
+    elif labels.dtype.kind not in "iufm":
+        labels = labels.to_flat_index().map(str)
+    functions = {"function": np.asarray(labels)}
+    channels = {"channel": np.array(prior.channels)} if prior.channels else {}
+    axes = dict(zip(prior.grid.names, prior.grid.coords, strict=True))
+    draws = posteriors.draws.unflatten(-1, prior.event_shape).movedim(0, 2).numpy(force=True)
+    coords = {"chain": np.arange(draws.shape[0]), "draw": np.arange(draws.shape[1])}
+    coords |= functions | channels | axes
+    u = xr.DataArray(draws, coords, list(coords), attrs={"grid_axes": prior.grid.ndim})
+    converged = posteriors.converged
+    attrs = {"inference_library": "pyro_opflow", "converged": int(converged.all())}
+    stats = {"converged": converged, "r_hat": posteriors.rhat, "ess": posteriors.ess}
+    sd = noise.numpy(force=True)
+    return container(
+        {
+            "posterior": xr.Dataset({"u": u}, attrs=attrs),
+            "sample_stats": xr.Dataset(
+                {name: ("function", v.numpy(force=True)) for name, v in stats.items()}, functions
+            ),
+            "constant_data": xr.Dataset(
+                {"noise": ("channel", sd) if channels else sd[0]}, channels
+            ),
+        }
+    )
