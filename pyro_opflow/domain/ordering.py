@@ -14,6 +14,7 @@ def coarse_to_fine(points: Tensor) -> Tensor:
     distance = torch.full_like(points[:, 0], torch.inf)
     for _ in range(len(points) - 1):
         distance = distance.minimum((points - points[order[-1]]).norm(dim=1))
+        distance[order[-1]] = -1
         order.append(int(distance.argmax()))
     return torch.tensor(order, device=points.device)
 

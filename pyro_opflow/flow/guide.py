@@ -102,8 +102,12 @@ class Guide:
         terms = width.log().sum(-1) + (own.square() - noise.square()).sum(-1) / 2
         return values.reshape(white.shape), terms
 
+    def plain(self, white: Tensor, aim: Tensor) -> Tensor:
+        """The noise for which the flow itself gives the same function."""
+        return self._run(white, aim, undo=False)[1][..., self.rank].reshape(white.shape)
+
     def inverse(self, plain: Tensor, aim: Tensor) -> Tensor:
-        """The noise that stands for the same function as `plain` does in the flow itself."""
+        """The inverse of `plain`."""
         return self._run(plain, aim, undo=True)[1][..., self.rank].reshape(plain.shape)
 
     def _run(self, noise: Tensor, aim: Tensor, undo: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -10,6 +10,7 @@ from pyro_opflow.flow.layers import Layer
 
 REACH, SPACING = 8.0, 0.25
 TABLE, NODES, ROUNDS, DAMPING = 1025, 25, 10, 0.6
+READ_AT_ONCE = 4096
 
 
 def knots() -> Tensor:
@@ -71,19 +72,34 @@ def unwarp(
     is_read = design.any(-2)
     read = is_read.double().argsort(dim=-1, descending=True, stable=True)
     read = read[..., : max(int(is_read.sum(-1).max()), 1)]
-    rows, own_root = design.take_along_dim(read[..., None, :], -1), root[read]
+    rows = design.take_along_dim(read[..., None, :], -1)
     levels = torch.linspace(-REACH, REACH, TABLE).to(design)
-    table = warp(levels[:, None].expand(-1, len(mean))).double().T[read]
+    table = warp(levels[:, None].expand(-1, len(mean))).double().T
+    flat = (part.reshape(-1, *part.shape[read.ndim - 1 :]) for part in (read, rows, values))
+    parts = (part.split(max(1, READ_AT_ONCE // read.shape[-1])) for part in flat)
+    factors = [
+        _propagate(own_rows, own_values, mean[own], root[own], table[own], levels)
+        for own, own_rows, own_values in zip(*parts, strict=True)
+    ]
+    precision, pull = torch.cat(factors, 1).view(2, *read.shape)
+    design = design.new_zeros(*read.shape, len(mean))
+    return design.scatter(-1, read[..., None], precision.sqrt()[..., None]), pull / precision.sqrt()
+
+
+def _propagate(
+    rows: Tensor, values: Tensor, mean: Tensor, root: Tensor, table: Tensor, levels: Tensor
+) -> Tensor:
+    """The precisions and pulls of the factors for ``v``. `table` is the warp at `levels`."""
     table = table + 1e-9 * levels * (table[..., -1:] - table[..., :1])  # It must not be flat.
     levels = levels.expand(table.shape).contiguous()
 
-    prior = torch.linalg.inv(own_root @ own_root.mT)
-    sides = (prior, prior @ mean[read, None]), (rows.mT @ rows, rows.mT @ values[..., None])
+    prior = torch.linalg.inv(root @ root.mT)
+    sides = (prior, prior @ mean[..., None]), (rows.mT @ rows, rows.mT @ values[..., None])
     faint = 1e-6 / (table[..., -1] - table[..., 0]).square()
     floors = torch.stack([torch.full_like(faint, 1e-8), faint])
     precisions = floors * torch.tensor([1, 1e9]).to(faint).view(2, *[1] * faint.ndim)
     pulls = precisions * torch.stack([0 * faint, table[..., TABLE // 2]])
-    quantiles = torch.linspace(-4.5, 4.5, NODES).to(design)
+    quantiles = torch.linspace(-4.5, 4.5, NODES).to(rows)
     for done in range(ROUNDS):
         cavities = [
             _cavity(*side, p, q) for side, p, q in zip(sides, precisions, pulls, strict=True)
@@ -104,17 +120,13 @@ def unwarp(
         share = DAMPING if done else 1.0
         pulls = pulls.lerp(middle * (added + sharpness) - pull, share)
         precisions = precisions.lerp(added, share)
-    strength = precisions[0].sqrt()
-    design = design.new_zeros(*read.shape, len(mean)).scatter(
-        -1, read[..., None], strength[..., None]
-    )
-    return design, pulls[0] / strength
+    return torch.stack([precisions[0], pulls[0]])
 
 
 def _cavity(
     matrix: Tensor, shift: Tensor, precision: Tensor, pull: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """What a Gaussian and the other values' factors say of each value, as a precision and a pull."""
+    """What a Gaussian and the other values' factors say of each value: a precision and a pull."""
     covariance = torch.linalg.inv(matrix + precision.diag_embed())
     mean, variance = (
         (covariance @ (shift + pull[..., None]))[..., 0],

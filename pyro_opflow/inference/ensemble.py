@@ -164,15 +164,15 @@ class Ensemble:
 
     def move_to(self, position: Tensor) -> None:
         """Carry on in new coordinates, in which the walkers are at `position`."""
-        self.walkers = self.evaluate(position)
+        self.walkers = self.walkers._replace(position=position)  # In case time runs out here.
         self.memory, self.settled = self.memory[:, :, :0], 0
-        self.angle = self.angle.clamp(min=0.5)
+        self.walkers, self.angle = self.evaluate(position), self.angle.clamp(min=0.5)
         self.remember()
 
     def keep(self, problems: Tensor, target: Density) -> None:
         """Carry on with the `problems` of a mask, which are those of `target`, and retune."""
         self.target, self.shape = target, (int(problems.sum()), *self.shape[1:])
-        self.walkers = Walkers(*(field[problems] for field in self.walkers))
+        self.walkers = self.evaluate(self.walkers.position[problems], gradient=False)
         self.beta, self.angle, self.window = (
             tuning[problems] for tuning in (self.beta, self.angle, self.window)
         )
@@ -192,6 +192,7 @@ class Ensemble:
 
     def remember(self) -> None:
         newest = torch.stack([self.walkers.position, self.walkers.gradient]).flatten(2, 3)
+        newest = newest.nan_to_num(0, 0, 0)  # A refresh may land where there is no gradient.
         count, size = newest.shape[2:]
         # Several samples for each coordinate, from a few moves, in bounded memory.
         size = min(max(8 * size, 2 * count, 128), MEMORY, 8 * count, max(MEMORY**2 // size, 256))
@@ -269,4 +270,6 @@ class Ensemble:
         self.shape = problems, populations, size
         if self.started:
             self.walkers = self.evaluate(state["position"])
+            if not self.memory.numel():
+                self.remember()
             self.refit()

@@ -66,7 +66,9 @@ def improve(target: Target, position: Tensor, follow: bool) -> Tensor | None:
                 curvature = sum(probe.curvature(base)[0] for base in range(count)) / count
             own = None if quadratic and follows else curvature
             fitted = probe.steering(own, bases, leaders if follows else leaders[:0])
-        plain = flow.pull(points[:, latent.index].to(latent.loc), start=1)[0]
+        plain = moved[:, latent.index].to(latent.loc)
+        if old := survey.guides.get(name):
+            plain = old.guide.plain(plain, old.aim(points))
         # A guide's mean log weight is its distance from the walkers, up to a constant.
         best, last = float(log_weights.get(name, torch.zeros(1)).mean()) - MIN_GAIN, math.inf
         for steering in map(fitted.softened, SOFTENINGS):

@@ -11,6 +11,7 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from pyro_opflow.inference.handlers import Locate
+from pyro_opflow.inference.plates import Entangled
 from pyro_opflow.inference.run import Run
 from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.inference.target import Target, replaying
@@ -115,7 +116,12 @@ class PSGLD(MCMCKernel):
 
     def _hand_out(self, run: Run, spacing: int) -> Iterator[dict[str, Tensor]]:
         while True:
-            records, outcome = run.advance(run.ensemble, spacing)
+            try:
+                records, outcome = run.advance(run.ensemble, spacing)
+            except Entangled:
+                run.untangle()
+                run.complete_or_raise()
+                continue
             records, diverging = records.flatten(0, 2), outcome.diverging.flatten().tolist()
             for walker in torch.randperm(len(records)).tolist():
                 if diverging[walker]:

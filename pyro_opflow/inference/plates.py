@@ -101,8 +101,8 @@ class PlateEnsemble(Ensemble):
             self._take_turns(tuned)
 
     def move_to(self, position: Tensor) -> None:
-        self.walkers, self.settled = self.evaluate(position, gradient=False), 0
         self.apart.memory = self.apart.memory[:, :, :0]
+        super().move_to(position)
 
     def refit(self) -> None:
         self.settled = 0  # Only a resumed run gets here, and its parts have yet to be tuned.

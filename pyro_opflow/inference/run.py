@@ -82,9 +82,7 @@ class Run:
                 try:
                     self._converge()
                 except Entangled:
-                    self.plate, self.history, self.superseded = None, History(), History()
-                    self.target.survey.guides.clear()
-                    self.ensemble = self._new_ensemble(self.first_size)
+                    self.untangle()
                     self._converge()
                 self.ending = Ending.CONVERGENCE
             except _Exhausted as exhausted:
@@ -107,6 +105,14 @@ class Run:
                 f"density; last: {self.target.last_failure!r}",
                 stacklevel=4,
             )
+
+    def untangle(self) -> None:
+        """Start again, with one Metropolis test for the whole plate."""
+        self.plate, self.history, self.superseded = None, History(), History()
+        self.target.survey.guides.clear()
+        self.target.survey.settled.clear()
+        self.ensemble = self._new_ensemble(self.first_size)
+        self.budget, self.diagnostics = math.inf, None
 
     def complete_or_raise(self) -> Diagnostics:
         """For callers that cannot hand a partial result to the user."""
@@ -214,7 +220,7 @@ class Run:
     def state(self) -> dict[str, Tensor]:
         """With the draws, all that `restore` needs."""
         current = len(self.history) if self.best_history is self.history else 0
-        progress = torch.tensor([self.moves, self.history.spacing, current])
+        progress = torch.tensor([self.moves, self.history.spacing, current, bool(self.plate)])
         return (
             self.ensemble.state()
             | guiding.state(self.target)
@@ -226,7 +232,9 @@ class Run:
 
     def restore(self, state: dict[str, Tensor], draws: list[Tensor]) -> None:
         """`draws` are the records and then the outcomes, each ``(chain, draw, ...)``."""
-        self.moves, spacing, length = state["progress"].tolist()
+        self.moves, spacing, length, separable = state["progress"].tolist()
+        if self.plate and not separable:
+            self.untangle()
         guiding.restore(self.target, state)
         self.ensemble.restore(state)
         if length:

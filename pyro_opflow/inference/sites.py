@@ -82,7 +82,7 @@ class Survey:
         return sum(latent.index.numel() for latent in self.latents.values())
 
     def push(self, position: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """`position` with the flows' values in place of their noise; and the guides' log weights."""
+        """`position` with the flows' values in place of their noise; and guides' log weights."""
         log_weights = {}
         for name, flow in self.flows.items():
             index, like = self.latents[name].index, self.latents[name].loc

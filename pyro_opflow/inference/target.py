@@ -205,6 +205,8 @@ class Target:
                     setattr(self, flag, False)
                     if not self.maps_walkers:
                         self.loop_reason = f"{type(error).__name__}: {error}".split(". ")[0]
+        if not self.maps_walkers:  # Such a model may choose its prior by a latent value.
+            self.survey.flows.clear()
 
     def _diagnosis(self, batches: Batch) -> str:
         if self.last_failure:

@@ -78,14 +78,20 @@ class Examples:
             weights = torch.ones_like(values)[..., None]
         return Readings(corners, weights * present[..., None], values.where(present, 0))
 
+    def listed(self) -> Scattered:
+        """All the readings, in one list."""
+        function, place = (~self.values.isnan()).nonzero().unbind(1)
+        values = self.values[function, place].double()
+        return self.scattered or Scattered(
+            function, place[:, None], 1 + 0 * values[:, None], values
+        )
+
     def select(self, kept: Tensor) -> Examples:
         """The functions of a mask."""
-        scattered = self.scattered and Scattered(
-            *(p[kept[self.scattered.function]] for p in self.scattered)
-        )
-        scattered = scattered and scattered._replace(
-            function=kept.cumsum(0)[scattered.function] - 1
-        )
+        scattered = self.scattered
+        if scattered:
+            scattered = scattered.where(kept[scattered.function])
+            scattered = scattered._replace(function=kept.cumsum(0)[scattered.function] - 1)
         labels = self.labels[kept.numpy(force=True)]
         return replace(self, values=self.values[kept], labels=labels, scattered=scattered)
 
@@ -139,6 +145,12 @@ def read_examples(data: Any, grid: Grid | None, names: Channels = None) -> Examp
     if isinstance(data, xr.Dataset):
         data = data.to_dataarray("channel").transpose(next(iter(data.values())).dims[0], ...)
     if isinstance(data, xr.DataArray) and data.ndim > 1:
+        first = data.dims[0]
+        if data.ndim > 2 and (
+            first == "channel"
+            or (names and set(data[first].values) == set(names) and is_text(names))
+        ):
+            data = data.transpose(data.dims[1], ...)
         labels = data.indexes.get(data.dims[0], labels)
         data, grid, channels = _from_labelled(data, grid, names)
     values = as_floats(data, "data").detach()
@@ -157,17 +169,21 @@ def read_examples(data: Any, grid: Grid | None, names: Channels = None) -> Examp
     return Examples(values.flatten(1), grid, channels, labels)
 
 
-def channel_noise(noise: Any, examples: Examples) -> Tensor | None:
+def channel_noise(noise: Any, examples: Examples, positive: bool = False) -> Tensor | None:
     """Users' `noise` as one sd for each channel."""
     if noise is None:
         return None
     if isinstance(noise, dict):
-        noise = pd.Series(noise)
+        if set(noise) != set(examples.channels or ()):
+            raise ValueError(f"noise names {list(noise)}, but the channels are {examples.channels}")
+        noise = [noise[channel] for channel in examples.channels or ()]
     sd = as_floats(by_channel(noise, examples.channels), "noise").detach().double().flatten()
     if len(sd) not in (1, examples.channel_count):
         raise ValueError(f"noise must be one number or one per channel, not {len(sd)} numbers")
     if not (sd.isfinite() & (sd >= 0)).all():
         raise ValueError(f"noise must be finite and not negative; got {sd.tolist()}")
+    if positive and not sd.all():
+        raise ValueError("noise must be positive: for exact readings, give a small one")
     return sd.expand(examples.channel_count).to(examples.values.device)
 
 
@@ -191,12 +207,30 @@ def _from_labelled(
     if grid is None:
         coords = [data.indexes.get(dim, np.linspace(0, 1, data.sizes[dim])) for dim in axes]
         grid = Grid.from_coords(*coords, names=list(map(str, axes)))
+    if others and names and set(data[others[0]].values) == set(names):
+        data = data.sel({others[0]: list(names)}) if others[0] in data.coords else data
     data = by_channel(data, names, 1)
     labels = data[others[0]].values.tolist() if others else []
     channels = tuple(label if isinstance(label, int) else str(label) for label in labels)
     if len(set(channels)) < len(channels):
         raise ValueError(f"the channels need different labels, not {channels}")
-    return on_grid(data, grid).values, grid, channels or None
+    data = on_grid(data, grid)
+    for dim, axis in zip(data.dims[-grid.ndim :], grid.coords, strict=True):
+        if dim in data.indexes:
+            _check_labels(data.indexes[dim], axis)
+    return data.values, grid, channels or None
+
+
+def _check_labels(labels: pd.Index, axis: np.ndarray) -> None:
+    """Numbers must be the grid's own, unless either side merely counts its points."""
+    if labels.dtype.kind not in "iuf" or axis.dtype.kind != "f" or len(labels) != len(axis):
+        return
+    counting = np.array_equal(labels, range(len(axis))) or (axis[0], axis[-1]) == (0, 1)
+    if not counting and np.abs(labels - axis).max() > 0.01 * np.abs(np.diff(axis)).min():
+        raise ValueError(
+            f"the data's axis runs from {labels[0]:g} to {labels[-1]:g}, on other points than the "
+            f"grid's, from {axis[0]:g} to {axis[-1]:g}"
+        )
 
 
 def _implied_grid(shape: torch.Size) -> Grid:

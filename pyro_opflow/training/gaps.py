@@ -12,7 +12,14 @@ from torch import Tensor
 
 from pyro_opflow.domain.kernels import SMOOTHNESSES, matern, minimise
 from pyro_opflow.training.examples import Examples
-from pyro_opflow.training.marginal import affordable, batches, condition, gaussian, log_density
+from pyro_opflow.training.marginal import (
+    affordable,
+    batches,
+    condition,
+    gaussian,
+    log_density,
+    root_of,
+)
 from pyro_opflow.training.scaling import MAX_NOISE, MIN_NOISE, NOISE_SHARE
 
 KERNEL_READINGS, KERNEL_NUMBERS = 32, 300_000
@@ -45,13 +52,14 @@ def complete(examples: Examples, noise: Tensor | None, held_out: Tensor) -> tupl
     start, least = _start(standard, known, infers)
     model = _maximise(standard, start, held_out, least if infers else None)
     copies = min(max(ENOUGH_FUNCTIONS // len(examples.values), 1), MAX_COPIES)
-    variances, basis = torch.linalg.eigh(model.covariance)
-    root = basis * variances.clamp(min=0).sqrt()
+    rows = torch.arange(len(held_out), device=held_out.device)
+    copies = min(copies, math.ceil(MAX_OPERATIONS / affordable(standard, rows, math.inf)[1]))
+    root = root_of(model.covariance)
     draws = examples.values.new_empty(copies, *examples.values.shape, dtype=torch.float64)
-    for rows, readings in batches(standard, torch.arange(len(held_out), device=held_out.device)):
+    for part, readings in batches(standard, rows):
         for copy in draws:
-            free = model.mean + torch.randn_like(copy[rows]) @ root.T
-            copy[rows] = loc + scale * condition(readings, free, model.covariance, model.noise)
+            free = model.mean + torch.randn_like(copy[part]) @ root.T
+            copy[part] = loc + scale * condition(readings, free, model.covariance, model.noise)
     if not infers:  # Exact readings are kept, and so are their floor and ceiling.
         low, high = (
             torch.stack([f(v) for v in seen]).repeat_interleave(points)
@@ -63,7 +71,7 @@ def complete(examples: Examples, noise: Tensor | None, held_out: Tensor) -> tupl
 
 
 def _start(examples: Examples, known: Tensor, infers: bool) -> tuple[Model, Tensor]:
-    """Independent Matérn channels; and the least noise, without which exact zeros have no density."""
+    """Independent Matérn channels; and the least noise, which gives exact zeros a density."""
     points, blocks, whites = examples.grid.unit_points.to(known), [], []
     for channel, noise in enumerate(known[:: len(points)]):
         logs, nu = _likeliest_kernel(examples, channel, noise)
@@ -121,7 +129,9 @@ def _maximise(examples: Examples, model: Model, held_out: Tensor, least: Tensor 
     rows, cost = affordable(examples, (~held_out).nonzero()[:, 0], ROUND_OPERATIONS)
     unseen = affordable(examples, held_out.nonzero()[:, 0], ROUND_OPERATIONS)[0]
     shape = examples.channel_count, examples.grid.size
-    counts = (~examples.values[rows].isnan()).view(-1, *shape).sum((0, 2)).clamp(min=1)
+    listed = examples.listed()
+    channels = listed.corners[torch.isin(listed.function, rows), 0] // shape[1]
+    counts = channels.bincount(minlength=shape[0]).clamp(min=1)
     best, best_score, last_gain = model, -math.inf, 0
     for done in range(min(MAX_ROUNDS, max(math.ceil(MAX_OPERATIONS / cost), PATIENCE))):
         score = sum(float(log_density(r, *model).sum()) for _, r in batches(examples, unseen))

@@ -11,11 +11,25 @@ from pyro_opflow.training.validation import shuffled
 
 SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)
 FOLDS, ENOUGH_VALIDATION = 5, 200_000  # Folds stop once they have scored this many values.
+TELLING, FAINT, COHERENT = 12, 1e-3, 0.15
 
 
 def covariance_of(values: Tensor) -> Tensor:
     mean = values.mean(0, dtype=torch.float64)
     return sum((b - mean).T @ (b - mean) for b in values.split(2048)) / (len(values) - 1)  # type: ignore[return-value]
+
+
+def telling_first(values: Tensor, order: Tensor, candidates: Tensor) -> Tensor:
+    """`order`, after the few `candidates` that each explain most of what the earlier ones leave."""
+    covariance, first = covariance_of(values[:: max(1, len(values) // 4000)]), []
+    for _ in range(min(TELLING, len(order) // 2)):
+        explained = covariance.square().sum(0) / (covariance.diagonal() + FAINT) * candidates
+        if not first and explained.max() < COHERENT * covariance.trace():
+            return order  # No value says much of the whole, so an even spread serves better.
+        first.append(place := int(explained.float().argmax()))
+        row = covariance[place]
+        covariance = covariance - row.outer(row) / (row[place] + 1e-12)
+    return order.new_tensor(list(dict.fromkeys(first + order.tolist())))
 
 
 def smooth_covariance(covariance: Tensor, sites: Tensor) -> Tensor:

@@ -4,6 +4,8 @@ Given the Gaussian, the log density is a sum over levels that share no weights. 
 trained alone and stops in its own time, and one that learns nothing is left out.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
@@ -38,56 +40,50 @@ class Course:
 
     Gaps hold draws from a Gaussian, so they serve as inputs but are not learned from.
 
-    :ivar seen: Masks of the values that were read, in `training` and in `held_out`.
+    :ivar seen: A mask of the values that were read.
     """
 
-    training: Tensor
-    held_out: Tensor
-    seen: tuple[Tensor, Tensor]
+    values: Tensor
+    seen: Tensor
     noise: Tensor
     sites: Tensor
     factor: DenseFactor
 
-    def learn(self, level: slice) -> Coupling | None:
-        """The level's coupling, if it beats the Gaussian on held-out functions."""
-        count, factor = level.stop - level.start, self.factor.leading(level.stop)
-
-        def innovations(values: Tensor) -> Tensor:
-            values = values[..., : level.stop]
-            return factor.whiten(values + self.noise[: level.stop] * torch.randn_like(values))
-
-        def batches() -> Iterator[Batch]:
-            size = min(max(VALUES_PER_BATCH // count, 16), 512, max(64, len(self.training) // 8))
-            while True:
-                rows = torch.randint(len(self.training), (16, size), device=self.training.device)
-                values = innovations(self.training[:, : level.stop][rows])
-                yield from zip(values, self.seen[0][:, level][rows], strict=True)
-
-        def gains(coupling: nn.Module, batch: Batch) -> Tensor:
-            (coarser, own), seen = batch[0].tensor_split([level.start], -1), batch[1]
-            white, log_slopes = Bend(cast(Coupling, coupling).conditioner(coarser)).inverse(own)
-            return ((log_slopes + (own**2 - white**2) / 2) * seen).mean(-1)
-
+    def learn(self, level: slice, held_out: Course) -> tuple[Coupling, int] | None:
+        """The level's coupling and its count of steps, if it beats the Gaussian on `held_out`."""
         # A small held-out set is seen several times over, each time with other noise.
-        rows = slice(max(200, VALUES_PER_CHECK // count))
-        repeats = max(1, min(4, 600 // len(self.held_out[rows])))
-        unseen = innovations(self.held_out[rows].expand(repeats, -1, -1)), self.seen[1][rows, level]
+        count = min(max(200, VALUES_PER_CHECK // (level.stop - level.start)), len(held_out.values))
+        rows = torch.arange(count, device=self.values.device)
+        unseen = held_out._batch(level, rows.expand(max(1, min(4, 600 // count)), -1))
 
         @torch.no_grad()
-        def unseen_gains(coupling: nn.Module) -> Tensor:
-            return gains(coupling, unseen).mean(0)
+        def gains(coupling: nn.Module) -> Tensor:
+            return _gains(coupling, unseen).mean(0)
 
         coupling = self._coupling(level)
-        descend(
-            coupling,
-            lambda module, batch: -gains(module, batch).mean(),
-            batches(),
-            lambda module: -unseen_gains(module).mean().item(),
-            MAX_STEPS,
-            TOLERANCE,
+        batches = self._batches(level)
+        steps = descend(
+            coupling, _loss, batches, lambda c: -gains(c).mean().item(), MAX_STEPS, TOLERANCE
         )
-        gain = unseen_gains(coupling)
-        return coupling if gain.mean() > max(gain.std() / len(gain) ** 0.5, TOLERANCE) else None
+        gain = gains(coupling)
+        return (coupling, steps) if gain.mean() > max(gain.std() / count**0.5, TOLERANCE) else None
+
+    def relearn(self, level: slice, steps: int) -> Coupling:
+        coupling = self._coupling(level)
+        descend(coupling, _loss, self._batches(level), None, steps, TOLERANCE)
+        return coupling
+
+    def _batches(self, level: slice) -> Iterator[Batch]:
+        count, functions = level.stop - level.start, len(self.values)
+        size = min(max(VALUES_PER_BATCH // count, 16), 512, max(64, functions // 8))
+        while True:
+            rows = torch.randint(functions, (16, size), device=self.values.device)
+            yield from zip(*self._batch(level, rows), strict=True)
+
+    def _batch(self, level: slice, rows: Tensor) -> Batch:
+        values = self.values[:, : level.stop][rows]
+        noisy = values + self.noise[: level.stop] * torch.randn_like(values)
+        return self.factor.leading(level.stop).whiten(noisy), self.seen[:, level][rows]
 
     def _coupling(self, level: slice) -> Coupling:
         bins, coarser = BINS if level.stop <= SPLINE_VALUES else 0, slice(level.start)
@@ -98,9 +94,21 @@ class Course:
             features = SOURCE_FEATURES, TARGET_FEATURES, knob_count(bins)
             source, target = self.sites[coarser], self.sites[level]
             operator = NeuralOperator(source, target, features, WIDTH, MODES, neighbours)
-            low, high = self.training[:, : level.stop].aminmax(dim=0)
+            low, high = self.values[:, : level.stop].aminmax(dim=0)
             margin = 3 * self.noise[: level.stop]
             span = torch.stack([low - margin, high + margin])
             conditioner = LevelConditioner(self.factor.leading(level.stop), span, operator)
         positions = torch.arange(level.stop)
-        return Coupling(positions[coarser], positions[level], conditioner).to(self.training)
+        return Coupling(positions[coarser], positions[level], conditioner).to(self.values)
+
+
+def _gains(coupling: nn.Module, batch: Batch) -> Tensor:
+    """Over the Gaussian, in nats per value, for each function."""
+    innovations, seen = batch
+    coarser, own = innovations.tensor_split([-seen.shape[-1]], -1)
+    white, log_slopes = Bend(cast(Coupling, coupling).conditioner(coarser)).inverse(own)
+    return ((log_slopes + (own**2 - white**2) / 2) * seen).mean(-1)
+
+
+def _loss(coupling: nn.Module, batch: Batch) -> Tensor:
+    return -_gains(coupling, batch).mean()

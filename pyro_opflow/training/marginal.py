@@ -13,7 +13,7 @@ NUMBERS_AT_ONCE = 2**22
 def sides(examples: Examples) -> Tensor:
     """Of the matrix that each function needs factored: its readings, or its gaps if fewer."""
     counts = examples.counts
-    return counts if examples.scattered else counts.minimum(examples.size - counts)
+    return counts.clamp(max=examples.size if examples.scattered else examples.size - counts)
 
 
 def batches(examples: Examples, rows: Tensor) -> Iterator[tuple[Tensor, Readings]]:
@@ -23,8 +23,13 @@ def batches(examples: Examples, rows: Tensor) -> Iterator[tuple[Tensor, Readings
     for rest in rows[sparse], rows[~sparse]:
         while len(rest):
             load = side[rest].cummax(0).values.square() + 4 * examples.size
+            load = load + examples.size * examples.counts[rest] * (
+                examples.counts[rest] > examples.size
+            )
             load = load * torch.arange(1, len(rest) + 1, device=rest.device)
-            part, rest = rest.tensor_split([max(1, int((load <= NUMBERS_AT_ONCE).sum()))])
+            part, rest = rest.tensor_split(
+                [max(1, int((load <= NUMBERS_AT_ONCE + 2 * examples.size**2).sum()))]
+            )
             yield part, examples.readings(part)
 
 
@@ -33,6 +38,13 @@ def log_density(readings: Readings, mean: Tensor, covariance: Tensor, noise: Ten
     corners, weights, values = readings
     present, size = readings.present, len(covariance)
     misfit = values - readings.of(mean.expand(len(values), size))
+    if present.shape[1] > size:  # Then a matrix over the values is the smaller one.
+        sd = noise[corners[..., 0]].where(present, 1).sqrt()
+        design, misfit = readings.design(size) / sd[..., None], misfit / sd
+        pull = design.mT @ misfit[..., None]
+        matrix = torch.eye(size).to(sd) + design.mT @ design @ covariance
+        freed = (covariance @ pull * torch.linalg.solve(matrix, pull)).sum((1, 2))
+        return (freed - misfit.square().sum(1) - matrix.slogdet()[1]) / 2 - sd.log().sum(1)
     if corners.shape[-1] > 1 or 2 * present.shape[1] <= size:
         pairs = [*zip(corners.unbind(-1), weights.unbind(-1), strict=True)]
         gram = sum(
@@ -62,6 +74,11 @@ def gaussian(misfit: Tensor, covariance: Tensor) -> Tensor:
     tril = torch.linalg.cholesky(covariance)
     white = torch.linalg.solve_triangular(tril, misfit[..., None], upper=False)
     return -white.square().sum((-2, -1)) / 2 - tril.diagonal(0, -2, -1).log().sum(-1)
+
+
+def root_of(covariance: Tensor) -> Tensor:
+    variances, basis = torch.linalg.eigh(covariance)
+    return basis * variances.clamp(min=0).sqrt()
 
 
 @torch.enable_grad()

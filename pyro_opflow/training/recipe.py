@@ -16,11 +16,13 @@ from pyro_opflow.flow.layers import Colour, Layer, Rescale
 from pyro_opflow.flow.transform import OpFlowTransform
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.gaps import complete
-from pyro_opflow.training.gaussian import best_factor
+from pyro_opflow.training.gaussian import best_factor, telling_first
 from pyro_opflow.training.levels import Course
 from pyro_opflow.training.scaling import confinement, scale_and_noise
-from pyro_opflow.training.validation import hold_out
+from pyro_opflow.training.validation import HELD_OUT_SHARE, hold_out
 from pyro_opflow.training.warping import warping
+
+PLENTY = 5000  # With more examples, those held out are not missed.
 
 
 def learn_layers(
@@ -35,7 +37,7 @@ def learn_layers(
 
     :param error: The sd of each channel's measurement error, or None to infer it.
     """
-    held_out, order, seen = hold_out(kinds), examples.order, ~examples.values.isnan()
+    held_out, seen = hold_out(kinds), ~examples.values.isnan()
     counts = int((~held_out).sum()), int(held_out.sum()), int((~seen.any(0)).sum())
     if error is None or error.any() or examples.scattered or not seen.all():
         copies, error = complete(examples, error, held_out)
@@ -43,53 +45,64 @@ def learn_layers(
         held_out, kinds, seen = (
             torch.cat([part] * len(copies)) for part in (held_out, kinds, seen)
         )
-    values, seen = examples.values, seen[:, order]
+    values = examples.values
     scale, noise = scale_and_noise(examples, dtype)
     confine = confinement(*limits, scale * noise)
     if confine:
         values = confine.inverse(confine.inside(values.double()))[0]
-    plain = _Standard(values, scale, noise, order, dtype)
-    warp, scores = warping(values, examples.grid, dtype) or (None, None)
-    data = plain
-    if scores is not None:
-        scale, noise = scale_and_noise(replace(examples, values=scores), dtype)
-        data = _Standard(scores, scale, noise, order, dtype)
-    sites = examples.sites[order]
-
-    def gaussian_of(data: _Standard, rows: Tensor) -> Tensor:
-        return best_factor(data.values[rows], sites, data.noise, kinds[rows]).to(dtype)
-
-    stages = levels(len(order))
-    couplings: list[Coupling] = []
-    with tqdm(total=len(stages) + 1, desc="fit", unit="level", disable=not progress) as bar:
-        factor = DenseFactor(gaussian_of(data, ~held_out))
-        masks = seen[~held_out], seen[held_out]
-        course = Course(
-            data.values[~held_out], data.values[held_out], masks, data.noise, sites, factor
-        )
-        bar.update()
-        for level in stages:
-            couplings += filter(None, [course.learn(level)])
-            bar.update()
-
-    placed = [Coupling(order[c.source], order[c.target], c.conditioner) for c in couplings]
-    ending = [*filter(None, [warp, confine])]
-    flow = [*placed, Colour(DenseFactor(factor.tril, order)), data.rescale, *ending]
-    gaussian = flow[len(placed) :]
-    if warp:
-        tril = gaussian_of(plain, ~held_out)
-        gaussian = [Colour(DenseFactor(tril, order)), plain.rescale, *ending[1:]]
-    unseen = course.held_out + data.noise * torch.randn_like(course.held_out)
-    ours, theirs = _log_densities(flow, gaussian, unseen[:, order.argsort()], len(placed) + 1)
-    means = (
-        ours.mean().item(),
-        theirs.mean().item(),
-        (ours - theirs).std().item() / counts[1] ** 0.5,
+    warp, scores = warping(values, examples.grid, dtype) or (None, values)
+    units = scale_and_noise(replace(examples, values=scores), dtype) if warp else (scale, noise)
+    order = telling_first(scores[~held_out] / units[0], examples.order, seen.any(0))
+    data, sites, seen = (
+        _Standard(scores, *units, order, dtype),
+        examples.sites[order],
+        seen[:, order],
     )
-    report = FitReport(*means, *counts, error.tolist())
-    if not couplings:  # With none that depends on it, the Gaussian can learn from all examples.
-        flow[0] = Colour(DenseFactor(gaussian_of(data, held_out | True), order))
-    return flow, report
+
+    def course(data: _Standard, rows: Tensor) -> Course:
+        tril = best_factor(data.values[rows], sites, data.noise, kinds[rows]).to(dtype)
+        return Course(data.values[rows], seen[rows], data.noise, sites, DenseFactor(tril))
+
+    def layers(course: Course, couplings: list[Coupling]) -> list[Layer]:
+        placed = [Coupling(order[c.source], order[c.target], c.conditioner) for c in couplings]
+        colour = Colour(DenseFactor(course.factor.tril, order))
+        return [*placed, colour, data.rescale, *filter(None, [warp, confine])]
+
+    stages, small = levels(len(order)), sum(counts[:2]) < PLENTY
+    with tqdm(total=(1 + small) * len(stages) + 1, desc="fit", disable=not progress) as bar:
+        training = course(data, ~held_out)
+        unseen = replace(training, values=data.values[held_out], seen=seen[held_out])
+        bar.update()
+        learned = []
+        for level in stages:
+            if found := training.learn(level, unseen):
+                learned.append((level, *found))
+            bar.update()
+        flow = judged = layers(training, [coupling for _, coupling, _ in learned])
+        if (
+            small or not learned
+        ):  # Validation has said how long to train, so all examples can serve.
+            everything, couplings = course(data, held_out | True), []
+            for level, _, steps in learned:
+                couplings.append(everything.relearn(level, round(steps / (1 - HELD_OUT_SHARE))))
+                bar.update()
+            flow = layers(everything, couplings)
+        bar.update(bar.total - bar.n)
+
+    gaussian = judged[len(learned) :]
+    if warp:
+        plain = _Standard(values, scale, noise, order, dtype)
+        gaussian = [
+            layers(course(plain, ~held_out), [])[0],
+            plain.rescale,
+            *filter(None, [confine]),
+        ]
+    noisy = (unseen.values + data.noise * torch.randn_like(unseen.values))[:, order.argsort()]
+    ours, theirs = _log_densities(judged, gaussian, noisy, len(learned) + 1)
+    gain_error = (ours - theirs).std().item() / counts[1] ** 0.5
+    return flow, FitReport(
+        ours.mean().item(), theirs.mean().item(), gain_error, *counts, error.tolist()
+    )
 
 
 class _Standard:

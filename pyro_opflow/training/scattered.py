@@ -1,5 +1,6 @@
 """Functions that were each read at their own points: lists of pairs, and long tables."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +9,15 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
+from pyro_opflow.distributions.prior import MAX_VALUES
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.domain.labels import Channels, by_channel, is_text
 
-MOST_POINTS = 256, 48, 12  # Along each axis of a curve, a field and a volume: the data's own,
-EVEN_POINTS = 64, 24, 10  # or else this many, evenly spaced.
+# The data's own coordinates make the grid if each point is read about FILLING times, or if they
+# are at most MOST_POINTS along an axis of a curve, a field or a volume. Else it has EVEN_POINTS.
+FILLING, MOST_POINTS, EVEN_POINTS = 5, (128, 32, 12), (64, 24, 10)
+ROUNDING = 1e-6
 
 
 class Table(NamedTuple):
@@ -43,13 +47,16 @@ class Scattered(NamedTuple):
         order = function.argsort(stable=True)
         return cls(*(part[order] for part in parts))
 
+    def where(self, kept: Tensor) -> "Scattered":
+        return Scattered(*(part[kept] for part in self))
+
     def nearest(self, functions: int, size: int) -> tuple[Tensor, bool]:
         """The mean of the readings nearest to each value, and whether that loses nothing."""
         weight, corner = self.weights.max(1)
         places = self.function * size + self.corners.gather(1, corner[:, None])[:, 0]
         values = self.values.new_full((functions * size,), torch.nan)
         values = values.scatter_reduce(0, places, self.values, "mean", include_self=False)
-        whole = (weight > 1 - 1e-5).all() and len(places.unique()) == len(places)
+        whole = (weight > 1 - 1e-3).all() and len(places.unique()) == len(places)
         return values.view(functions, size), bool(whole)
 
 
@@ -68,7 +75,10 @@ def as_table(data: Any, channels: Channels) -> Table | None:
     if (function < 0).any():
         raise ValueError(f"row {function.argmin()} of the table does not name its function")
     if table.shape[1] > 1:
-        table = table if channels is None else by_channel(table, channels).T
+        if channels and is_text(channels):
+            if set(channels) != set(table.columns):
+                raise ValueError(f"the prior's channels are {list(channels)}, not {list(table)}")
+            table = table[list(channels)]
         channels = tuple(table.columns)
     y = [as_floats(table.iloc[:, i], f"column {n!r}").double() for i, n in enumerate(table.columns)]
     x = table.index.droplevel(0).to_frame(index=False)
@@ -79,13 +89,23 @@ def implied_grid(table: Table) -> Grid:
     x = table.x[(~table.y.isnan()).any(1).cpu().numpy()]
     if x.shape[1] > 3:
         raise ValueError(f"the points have {x.shape[1]} coordinates, and a grid has at most three")
+    if any(is_text(column) for _, column in x.items()):
+        raise ValueError("the points' coordinates must be numbers or times, not text")
     axes = []
     for _, column in x.items():
         axis = pd.Index(column.dropna().unique()).sort_values()
-        if len(axis) > MOST_POINTS[x.shape[1] - 1]:
-            shares = np.linspace(0, 1, EVEN_POINTS[x.shape[1] - 1])[:-1]
-            axis = pd.Index([*(axis[0] + (axis[-1] - axis[0]) * s for s in shares), axis[-1]])
+        if len(axis) > 1:  # Coordinates that differ by rounding alone are one.
+            axis = axis[np.r_[True, axis[1:] - axis[:-1] > (axis[-1] - axis[0]) * ROUNDING]]
         axes.append(axis)
+    size = math.prod(map(len, axes))
+    if size * table.y.shape[1] > MAX_VALUES or len(x) < FILLING * size:
+        most, shares = MOST_POINTS[len(axes) - 1], np.linspace(0, 1, EVEN_POINTS[len(axes) - 1])
+        axes = [
+            a
+            if len(a) <= most
+            else pd.Index([*(a[0] + (a[-1] - a[0]) * s for s in shares[:-1]), a[-1]])
+            for a in axes
+        ]
     return Grid.from_coords(*axes, names=list(x.columns) if is_text(x.columns) else None)
 
 

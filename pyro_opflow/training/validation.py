@@ -8,10 +8,13 @@ from torch import Tensor
 
 MIN_EXAMPLES, MIN_GROUPS = 10, 4
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.15, 3000
+COMMON = 0.02
 
 
 def group_numbers(groups: Any, labels: pd.Index) -> Tensor:
     """Users' labels of groups, one for each example, as numbers."""
+    if isinstance(groups, dict):
+        groups = [groups.get(label) for label in labels]
     aligned = isinstance(groups, pd.Series) and groups.index.is_unique
     if aligned and labels.isin(groups.index).all() and not isinstance(labels, pd.RangeIndex):
         groups = groups.loc[labels]
@@ -33,10 +36,14 @@ def kinds_of(values: Tensor, groups: Tensor | None) -> Tensor:
             f"fit needs at least {MIN_EXAMPLES} different examples, not {len(different)}"
         )
     if groups is None:
-        return kinds
+        # A function that recurs often, such as a dry day, is no copy: both sides need their share.
+        common = kinds.bincount()[kinds] > max(COMMON * len(kinds), 4)
+        return kinds.where(~common, len(different) + common.cumsum(0))
     names, kinds = groups.to(kinds).unique(return_inverse=True)
     if len(names) < MIN_GROUPS:
         raise ValueError(f"fit needs at least {MIN_GROUPS} groups, not {len(names)}")
+    if (largest := int(kinds.bincount().max())) > len(kinds) / 2:
+        raise ValueError(f"one group holds {largest} of {len(kinds)} examples: use smaller groups")
     return kinds
 
 

@@ -25,7 +25,10 @@ def warping(values: Tensor, grid: Grid, dtype: torch.dtype) -> tuple[Warp, Tenso
     fits = [_slopes(channel, dtype) if _needs_warp(channel) else None for channel in channels]
     if not any(fits):
         return None
-    straight = [(c.std().clamp(min=1e-30).expand(len(knots())), c.mean(), False) for c in channels]
+    sizes = [c.std() or c.mean().abs() or c.new_ones(()) for c in channels]
+    straight = [
+        (s.expand(len(knots())), c.mean(), False) for s, c in zip(sizes, channels, strict=True)
+    ]
     slopes, origins, floored = zip(
         *(a or b for a, b in zip(fits, straight, strict=True)), strict=True
     )

@@ -11,7 +11,7 @@ from torch import Tensor
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.seeding import seeded
 from pyro_opflow.training.examples import Examples, channel_noise
-from pyro_opflow.training.marginal import condition
+from pyro_opflow.training.marginal import condition, root_of
 from pyro_opflow.verbs.impute import moments, read_for, sample_examples
 from pyro_opflow.verbs.plot import gallery
 from pyro_opflow.verbs.regress import NOISE_SHARE
@@ -19,7 +19,7 @@ from pyro_opflow.verbs.regress import NOISE_SHARE
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-SHOWN = 12
+MAX_FUNCTIONS, SHOWN = 256, 12
 SLACK = 0.01  # In sd. A value on a floor counts as covered by an interval that nearly reaches it.
 
 
@@ -69,43 +69,43 @@ def check(
 ) -> Check:
     """Recover each function of `data` from a few of its values, and score the rest.
 
-    :param data: As for `fit`: functions that the prior did not learn from.
+    :param data: As for `fit`: functions that the prior did not learn from. If there are
+        over 256, that many are taken at random.
     :param readings: How many values of each function are shown, at random; half of them at most.
     :param noise: The sd of the noise added to those, by default a tenth of each channel's sd.
     """
     if readings < 1 or readings % 1:
         raise ValueError(f"readings must be a whole number, at least 1; got {readings}")
     examples = read_for(prior, data)
-    truth, sd = examples.values.double(), channel_noise(noise, examples)
-    if sd is not None and not (sd > 0).all():
-        raise ValueError("noise must be positive: for exact readings, give a small one")
-    present = ~truth.isnan()
-    if present.any(1).sum() < 2:
-        raise ValueError("check needs at least 2 functions with values")
-    truth, present = truth[present.any(1)], present[present.any(1)]
+    sd = channel_noise(noise, examples, positive=True)
     with seeded(seed):
+        turns = (
+            torch.rand(len(examples.counts)).to(prior.device) + (examples.counts == 0)
+        ).argsort()
+        examples = examples.select((turns.argsort() < MAX_FUNCTIONS) & (examples.counts > 0))
+        if len(examples.values) < 2:
+            raise ValueError("check needs at least 2 functions with values")
         mean, covariance = moments(prior)
         scale = covariance.diagonal().view(examples.channel_count, -1).mean(1).sqrt()
         sd = NOISE_SHARE * scale if sd is None else sd
         scale, errors = (part.repeat_interleave(prior.grid.size) for part in (scale, sd))
-        turn = (torch.rand_like(truth) + ~present).argsort(1).argsort(1)
-        shown = turn < (present.sum(1, keepdim=True) // 2).clamp(max=readings)
-        noisy = (truth + errors * torch.randn_like(truth)).where(shown, torch.nan)
-        variances, basis = torch.linalg.eigh(covariance)
-        root = basis * variances.clamp(min=0).sqrt()
+        shown, hidden = _pose(examples, readings, errors)
+        root = root_of(covariance)
 
         def gaussian_draws(count: int) -> Tensor:
             return mean + torch.randn(count, len(mean)).to(mean) @ root.T
 
-        posed: Examples = replace(examples, values=noisy, scattered=None)
-        posteriors, scores = sample_examples(prior, posed, sd, progress), []
+        posteriors, scores = sample_examples(prior, shown, sd, progress), []
         for row, ours in enumerate(posteriors.draws.flatten(1, 2)):
-            same = posed.readings(torch.full((len(ours),), row, device=ours.device))
-            theirs = condition(same, gaussian_draws(len(ours)), covariance, errors.square())
-            hidden = present[row] & ~shown[row]
-            scores.append([_score(((d - truth[row]) / scale)[:, hidden]) for d in (ours, theirs)])
+            given, truth = (
+                part.readings(torch.full((len(ours),), row, device=ours.device))
+                for part in (shown, hidden)
+            )
+            theirs = condition(given, gaussian_draws(len(ours)), covariance, errors.square())
+            units = scale[truth.corners[..., 0]]
+            scores.append([_score((truth.of(d) - truth.values) / units) for d in (ours, theirs)])
         rows = {
-            "data": truth[torch.randperm(len(truth))[:SHOWN]],
+            "data": examples.values[torch.randperm(len(examples.values))[:SHOWN]],
             "prior": prior.sample((SHOWN,)).flatten(1),
             "Gaussian": gaussian_draws(SHOWN),
         }
@@ -114,6 +114,18 @@ def check(
     spread = float((table[:, 0, 0] - crps / their_crps * table[:, 1, 0]).std())
     error, converged = spread / their_crps / len(table) ** 0.5, posteriors.converged.double().mean()
     return Check(crps, their_crps, error, coverage, their_coverage, float(converged), prior, rows)
+
+
+def _pose(examples: Examples, count: int, errors: Tensor) -> tuple[Examples, Examples]:
+    """A few noisy readings of each function, and its other readings."""
+    listed, counts = examples.listed(), examples.counts
+    turn = (listed.function + torch.rand_like(listed.values)).argsort().argsort()
+    shown = turn < (counts.cumsum(0) - counts + (counts // 2).clamp(max=count))[listed.function]
+    noisy = listed.values + errors[listed.corners[:, 0]] * torch.randn_like(listed.values)
+    return (
+        replace(examples, scattered=listed._replace(values=noisy).where(shown)),
+        replace(examples, scattered=listed.where(~shown)),
+    )
 
 
 def _score(errors: Tensor) -> tuple[float, float]:

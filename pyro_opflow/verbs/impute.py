@@ -39,7 +39,7 @@ def impute(
     :param data: As for `fit`, with NaN for gaps. A function with no reading gets prior draws.
     :param noise: The readings' standard deviation, one or one per channel. None estimates it
         from all the functions together.
-    :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, function, *event_shape)``.
+    :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, function, ...)``.
         Its `sample_stats` say which functions `converged`, and a warning counts the others.
     """
     examples = read_for(prior, data)
@@ -47,9 +47,7 @@ def impute(
     if count * kept * examples.size > MAX_NUMBERS:
         most = MAX_NUMBERS // (kept * examples.size)
         raise ValueError(f"the draws of {count:,} functions are too many: pass {most:,} at a time")
-    sd = channel_noise(noise, examples)
-    if sd is not None and not (sd > 0).all():
-        raise ValueError("noise must be positive: for exact readings, give a small one")
+    sd = channel_noise(noise, examples, positive=True)
     with seeded(seed):
         sd = _likeliest_noise(prior, examples) if sd is None else sd
         posteriors = sample_examples(prior, examples, sd, progress)
