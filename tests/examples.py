@@ -34,6 +34,11 @@ def regimes(count, seed=0):
     return np.where(np.random.default_rng(seed + 2).random((count, 1)) < 0.5, calm, rough)
 
 
+def rain(count, seed=0):
+    """Dry for two thirds of `HOURS`, and otherwise of very uneven strength."""
+    return np.expm1(1.5 * (gp_draws(count, HOURS.coords[0], 4.0, seed) - 0.4).clip(0))
+
+
 def hat_functions(x, axis=HOURS.coords[0]):
     """The matrix of linear interpolation."""
     return np.stack([np.interp(np.asarray(x), axis, unit) for unit in np.eye(len(axis))], 1)

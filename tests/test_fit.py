@@ -3,13 +3,13 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from examples import HOURS, QUIET, gp_draws, matern, regimes
+from examples import HOURS, QUIET, gp_draws, matern, rain, regimes
 from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 import pyro_opflow as opflow
 from pyro_opflow.training import levels
-from pyro_opflow.training.examples import hold_out
+from pyro_opflow.training.validation import group_numbers, hold_out, kinds_of
 
 DATA = (100 * regimes(60)).round()
 AXIS = HOURS.coords[0]
@@ -101,8 +101,54 @@ def test_empty_rows_are_left_out_aloud(brief):
 
 
 def test_copies_are_held_out_together():
-    held = hold_out(torch.randn(40, 3).repeat(2, 1))
+    held = hold_out(kinds_of(torch.randn(40, 3).repeat(2, 1), None))
     assert held.any() and torch.equal(held[:40], held[40:])
+
+
+def test_a_function_that_recurs_often_is_on_both_sides():
+    dry = torch.arange(1000) < 600
+    held = hold_out(kinds_of(torch.randn(1000, 3) * ~dry[:, None], None))
+    assert dry[held].double().mean() == pytest.approx(0.6, abs=4.5 * (0.24 / 150) ** 0.5)
+
+
+def test_groups_are_held_out_whole_however_they_are_named():
+    labels, weeks = pd.Index([f"day {i}" for i in range(70)]), np.arange(70) // 7
+    named = pd.Series(weeks.astype(str), labels)
+    for groups in weeks, named[::-1], named.to_dict():
+        held = hold_out(kinds_of(torch.randn(70, 3), group_numbers(groups, labels))).view(10, 7)
+        assert held.any() and (held == held[:, :1]).all()
+
+
+def test_rain_keeps_its_zeros_its_range_and_its_wet_spells(brief):
+    data = rain(1500)
+    prior = opflow.fit(data, HOURS, **QUIET)
+    draws = prior.sample((20_000,)).numpy()
+    wet, ours = data > 0.01, draws > 0.01
+    assert ours.mean() == pytest.approx(wet.mean(), abs=0.03)
+    assert (ours[:, 1:] & ours[:, :-1]).mean() == pytest.approx(
+        (wet[:, 1:] & wet[:, :-1]).mean(), abs=0.03
+    )
+    np.testing.assert_allclose(
+        np.quantile(draws, [0.9, 0.99]), np.quantile(data, [0.9, 0.99]), rtol=0.25
+    )
+    assert draws.min() > -0.05 and draws.max() < 3 * data.max()
+    assert prior.log_prob(data).isfinite().all() and prior.log_prob(draws).isfinite().all()
+
+
+def test_a_constant_channel_beside_rain_has_a_density(brief):
+    data = np.stack([rain(100), np.zeros((100, 12)), np.full((100, 12), 7.0)], 1)
+    prior = opflow.fit(data, HOURS, limits=(0, None), **QUIET)
+    assert prior.log_prob(data).isfinite().all()
+    assert (prior.sample((100,))[:, 2] - 7).abs().max() < 0.05
+
+
+def test_thirty_examples_do_as_well_as_a_gaussian_process():
+    prior, unseen = (
+        opflow.fit(gp_draws(30, AXIS, 4.0), HOURS, **QUIET),
+        gp_draws(2000, AXIS, 4.0, 1),
+    )
+    truth = multivariate_normal(cov=matern(AXIS, 4.0)).logpdf(unseen).mean()
+    assert prior.log_prob(unseen).mean() > truth - 2
 
 
 def spoiled(value):
@@ -122,8 +168,15 @@ def spoiled(value):
         (DATA.reshape(60, 2, 6), {}, "cannot tell channels from axes"),
         (xr.DataArray(DATA.reshape(60, 2, 6)), {}, "cannot tell the axes"),
         (spoiled(np.inf), {}, r"infinite value, first at \(3, 7\)"),
-        (spoiled(np.nan), {}, r"gaps \(NaN\), first at \(3, 7\)"),
-        (np.ma.masked_equal(spoiled(-9999), -9999), {}, r"gaps \(NaN\), first at \(3, 7\)"),
+        (DATA, {"noise": -1}, "not negative"),
+        (DATA, {"noise": [1, 2]}, "one per channel"),
+        (DATA, {"noise": {"a": 1}}, "the channels are"),
+        (DATA, {"groups": [1, 2]}, "each of 60 examples"),
+        (DATA, {"groups": np.arange(60) % 2}, "at least 4 groups"),
+        (DATA, {"groups": np.arange(60).clip(max=9)}, "one group holds 51"),
+        ([([0, 1], [1, 2, 3])] * 20, {}, "function 0 has 2 points"),
+        ([([0, 1], [1, np.inf])] * 20, {}, "infinite value, first in function 0"),
+        ([([0, 2], [1, 2])] * 20, {"grid": opflow.Grid(5)}, "outside the domain"),
         ([[1, 2], [1]], {}, "rows of one length"),
         (DATA * 1j, {}, "real numbers"),
         (pd.DataFrame(DATA).assign(note="cloudy"), {}, "column 'note'"),

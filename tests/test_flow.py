@@ -9,7 +9,9 @@ from examples import QUIET, gp_draws, regimes
 from torch.distributions import TransformedDistribution, biject_to
 
 import pyro_opflow as opflow
+from pyro_opflow.distributions.prior import white_log_prob
 from pyro_opflow.flow.bijections import Bend, knob_count
+from pyro_opflow.flow.guide import GaussianPosterior, Guide
 from pyro_opflow.flow.layers import Confine
 from pyro_opflow.training.levels import Course
 
@@ -20,6 +22,7 @@ FLOWS = {
     "volume": ((2, 3, 3), None, None),
     "channels": ((7,), 3, None),
     "field with channels": ((3, 4), 2, None),
+    "warp": ((6,), 2, None),
     "floor": ((9,), None, (0, None)),
     "ceiling": ((9,), None, (None, 1)),
     "interval": ((9,), None, (0, 1)),
@@ -30,19 +33,26 @@ DEVICES = [
 ]
 
 
-def random_coupling(course, level):
+def random_coupling(course, level, _):
     coupling = course._coupling(level)
     for weight in coupling.parameters():
         weight.data += 0.05 * torch.randn_like(weight)
     return coupling
 
 
+def randomise(monkeypatch):
+    monkeypatch.setattr(Course, "learn", lambda *given: (random_coupling(*given), 1))
+    monkeypatch.setattr(Course, "relearn", random_coupling)
+
+
 @pytest.fixture(params=FLOWS)
 def flow(request, monkeypatch, device):
     """A prior with every level in place, and random weights."""
-    monkeypatch.setattr(Course, "learn", random_coupling)
+    randomise(monkeypatch)
     shape, channels, limits = FLOWS[request.param]
     data = 0.3 + 0.4 * torch.rand(60, *[channels] * bool(channels), *shape, device=device)
+    if request.param == "warp":
+        data[:, 0] = (data[:, 0] - 0.5).clamp(min=0)
     return opflow.fit(data, opflow.Grid(shape), limits=limits, dtype=torch.float64, **QUIET)
 
 
@@ -75,8 +85,24 @@ def test_every_flow_inverts_and_has_autograds_log_determinant(flow, tmp_path):
     assert all(weight.grad.abs().max() > 0 for weight in transform.parameters())
 
 
+def test_every_guide_is_a_change_of_variables_with_the_right_weight(flow):
+    size, like = flow.event_shape.numel(), flow.sample()
+    design = (20 * torch.randn(3, size) / size**0.5).to(like)
+    gaussian = GaussianPosterior.of(flow.transform, design, design @ like.flatten())
+    guide, white = Guide(gaussian), torch.randn_like(like)
+    aim = gaussian.aim + 0.1 * torch.randn_like(gaussian.aim) * gaussian.aim.abs().clamp(max=1)
+    u, log_weight = guide(white, aim)
+    jacobian = torch.autograd.functional.jacobian(lambda z: guide(z, aim)[0], white)
+    own_density = white_log_prob(white.flatten()) - jacobian.reshape(size, size).slogdet()[1]
+    torch.testing.assert_close(log_weight, flow.log_prob(u) - own_density, atol=1e-5, rtol=0)
+    torch.testing.assert_close(flow.from_white(guide.plain(white, aim)), u)
+    torch.testing.assert_close(
+        guide.inverse(guide.plain(white, aim), aim), white, atol=1e-3, rtol=0
+    )
+
+
 def test_draws_near_the_limits_invert_with_autograds_log_determinant(monkeypatch):
-    monkeypatch.setattr(Course, "learn", random_coupling)
+    randomise(monkeypatch)
     data = torch.randn(80, 6).clamp(-0.5, 1)
     prior = opflow.fit(data, limits=(-0.5, 1), dtype=torch.float64, **QUIET)
     white = torch.randn(50, 6).double()

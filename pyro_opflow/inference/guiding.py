@@ -8,6 +8,7 @@ fitted after warm-up, and kept only if it suits the walkers better.
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -63,7 +64,7 @@ def improve(target: Target, position: Tensor, follow: bool) -> Tensor | None:
             curvature, quadratic = probe.curvature(0)
             if not (quadratic and follows):
                 count = min(bases, PROBES)
-                curvature = sum(probe.curvature(base)[0] for base in range(count)) / count
+                curvature = reduce(torch.add, (probe.curvature(b)[0] / count for b in range(count)))
             own = None if quadratic and follows else curvature
             fitted = probe.steering(own, bases, leaders if follows else leaders[:0])
         plain = moved[:, latent.index].to(latent.loc)

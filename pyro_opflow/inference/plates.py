@@ -29,7 +29,7 @@ class Entangled(Exception):
 
 
 class Plate(NamedTuple):
-    index: Tensor  # (element, coordinate)
+    elements: Tensor  # (element, coordinate)
     shared: Tensor  # The other coordinates.
     owners: Tensor  # The element that each term of the excess reads, or their count for none.
 
@@ -79,7 +79,7 @@ class PlateEnsemble(Ensemble):
         super().__init__(target, populations, size)
         self.weighs_modes, self.plate = False, plate
         self.elements, self.rest = _Elements(target, plate), _Shared(target, plate)
-        self.apart = Ensemble(self.elements, populations, size, len(plate.index))
+        self.apart = Ensemble(self.elements, populations, size, len(plate.elements))
         self.apart.least_refreshes = REFRESHES
         self.together = Ensemble(self.rest, populations, size)
 
@@ -165,11 +165,11 @@ class _Shared(_Part):
 
 class _Elements(_Part):
     def __init__(self, target: Target, plate: Plate) -> None:
-        super().__init__(target, plate, plate.index.shape[1])
+        super().__init__(target, plate, plate.elements.shape[1])
         survey = target.survey
-        self.places = survey.places(survey.flows)[plate.index[0]]
-        element = torch.arange(len(plate.index), device=self.device)
-        owner = torch.zeros(survey.size).to(element).index_put((plate.index,), element[:, None])
+        self.places = survey.places(survey.flows)[plate.elements[0]]
+        element = torch.arange(len(plate.elements), device=self.device)
+        owner = torch.zeros(survey.size).to(element).index_put((plate.elements,), element[:, None])
         self.function_owners = {
             name: owner[survey.latents[name].index.flatten(-len(flow.shape))[..., 0].flatten()]
             for name, flow in survey.flows.items()
@@ -177,7 +177,7 @@ class _Elements(_Part):
 
     def whole(self, position: Tensor) -> Tensor:
         own = position.transpose(0, 1).flatten(1)[None]
-        return self.held.index_copy(-1, self.plate.index.flatten(), own)
+        return self.held.index_copy(-1, self.plate.elements.flatten(), own)
 
     def __call__(self, position: Tensor, *, gradient: bool = True) -> Walkers:
         guided = [o for n, o in self.function_owners.items() if n in self.target.survey.guides]
@@ -185,7 +185,7 @@ class _Elements(_Part):
         whole = self.target.termwise(self.whole(position), gradient=gradient, count=len(owners))
         sums = whole.record.new_zeros(len(position) + 1, position.shape[1])
         excess = sums.index_add(0, owners, whole.record[0].T)[:-1]
-        slope = whole.gradient[0][:, self.plate.index]
+        slope = whole.gradient[0][:, self.plate.elements]
         slope = slope.transpose(0, 1)
         excess = torch.where(excess.isfinite() & slope.sum(-1).isfinite(), excess, -torch.inf)
         return Walkers(position, excess, slope, position[..., :0])

@@ -31,11 +31,12 @@ def refresh(
     start, size, stride = torch.rand_like(position[..., :1].expand(3, -1, -1, -1, -1))
     inside = (places + start) % 1 < window[:, None, None, None] * JITTER ** (2 * size - 1)
     stride = (SHORTEST_STEP ** (2 * stride - 1)).clamp(max=1)
-    stride[:, :, ::2] = 0
+    plain = slice(int(torch.randint(2, (), device="cpu")), None, 2)
+    stride[:, :, plain] = 0
     # Any share of fresh noise leaves the standard normal as it is, so only the excess is tested.
     fresh = torch.where(places.isnan(), stride, inside)
     proposal = evaluate((1 - fresh.square()).sqrt() * position + fresh * torch.randn_like(position))
     chance = (beta * (proposal.excess - walkers.excess)).nan_to_num(-torch.inf).clamp(max=0).exp()
     walkers = proposal.where(torch.rand_like(chance) < chance, walkers)
     outcome = Outcome(chance, chance < 0, 0 * chance, walkers.log_density(beta))
-    return walkers, outcome, chance[:, :, ::2].mean((1, 2))
+    return walkers, outcome, chance[:, :, plain].mean((1, 2))

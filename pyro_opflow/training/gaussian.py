@@ -21,7 +21,8 @@ def covariance_of(values: Tensor) -> Tensor:
 
 def telling_first(values: Tensor, order: Tensor, candidates: Tensor) -> Tensor:
     """`order`, after the few `candidates` that each explain most of what the earlier ones leave."""
-    covariance, first = covariance_of(values[:: max(1, len(values) // 4000)]), []
+    covariance = covariance_of(values[:: max(1, len(values) // 4000)])
+    first: list[int] = []
     for _ in range(min(TELLING, len(order) // 2)):
         explained = covariance.square().sum(0) / (covariance.diagonal() + FAINT) * candidates
         if not first and explained.max() < COHERENT * covariance.trace():
