@@ -160,6 +160,8 @@ class Run:
         drifting, can_stride = figures.drift.max() > MAX_DRIFT, ensemble.stamina < MAX_STAMINA
         guided = bool(self.target.survey.guides)
         can_widen = ensemble.weighs_modes and ensemble.shape[2] < MAX_WIDENING * self.first_size
+        # Under a guide, walkers do change modes, given a little time.
+        can_widen &= not guided or len(history) * history.spacing >= 8 * PATH_LENGTH
         if figures.frozen[worst] > FROZEN and can_widen and not drifting:
             # Walkers seldom leave their modes, so it takes more of them to weigh those.
             fresh = self._new_ensemble(ensemble.shape[2])

@@ -5,7 +5,7 @@ from pyro_opflow.inference.target import Target
 
 WORK_PER_GRADIENT = 12_000_000  # For all walkers together: tens of milliseconds on two cores.
 MIN_WALKERS, MAX_WALKERS, STOCHASTIC_WALKERS = 8, 128, 32
-GRADIENTS_PER_RUN = 200
+GRADIENTS_PER_RUN, FLOW_FACTOR = 200, 2
 
 
 def walkers_per_chain(target: Target, sampler: Sampler) -> int:
@@ -16,7 +16,10 @@ def walkers_per_chain(target: Target, sampler: Sampler) -> int:
             return MIN_WALKERS
         cost = GRADIENTS_PER_RUN * sampler.chains * target.seconds_per_gradient
         return min(max(int(sampler.seconds / cost), 2), MIN_WALKERS)
-    fitting = WORK_PER_GRADIENT // (sampler.chains * target.work) // 8 * 8
+    # A flow's many small operations pay off only in large batches. A plate brings its own.
+    survey = target.survey
+    factor = FLOW_FACTOR if survey.flows and not survey.blocks and not survey.subsampled else 1
+    fitting = factor * WORK_PER_GRADIENT // (sampler.chains * target.work) // 8 * 8
     most = STOCHASTIC_WALKERS if target.survey.subsampled else MAX_WALKERS
     return min(max(fitting, MIN_WALKERS), most)
 

@@ -97,7 +97,8 @@ class Target:
     ) -> Walkers:
         blank = self._blank if blank is None else blank
         groups = max([1, *(len(index) for index, _ in batches.values())])
-        width = max(1, WORK_PER_CALL // (self.work * groups)) if self.maps_walkers else 1
+        room = WORK_PER_CALL if gradient else 4 * WORK_PER_CALL
+        width = max(1, room // (self.work * groups)) if self.maps_walkers else 1
 
         def robustly(start: int, stop: int) -> Walkers:
             self.before_each_call()
