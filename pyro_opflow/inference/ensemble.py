@@ -49,7 +49,7 @@ class Ensemble:
     Each method leaves a state that can be saved and resumed, wherever it is interrupted.
     """
 
-    adjusts = follows = True
+    adjusts = True
     least_refreshes, most_steps, moves_per_stage = 3, 12, 2
     settling_rounds, hasty_rounds, hasty_growth = 2, 10, 1.25
     walkers: Walkers

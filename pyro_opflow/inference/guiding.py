@@ -38,10 +38,12 @@ def start(target: Target) -> None:
 
 
 @torch.no_grad()
-def improve(target: Target, position: Tensor, follow: bool) -> Tensor | None:
+def improve(target: Target, position: Tensor, apart: bool) -> Tensor | None:
     """Fit guides to the walkers. If any is adopted, return the walkers' new coordinates.
 
-    :param follow: Whether a guide may depend on the other latents, if they are few.
+    :param apart: Whether the functions move one by one. The other latents then move with the
+        functions held, so a guide must not follow them; and it errs on the wide side, as the
+        function that it suits worst sets the pace.
     """
     survey, adopted = target.survey, {}
     names = [name for name in _sites(target) if name not in survey.settled]
@@ -58,7 +60,7 @@ def improve(target: Target, position: Tensor, follow: bool) -> Tensor | None:
         latent, flow = survey.latents[name], survey.flows[name]
         operations = latent.index.numel() * math.prod(flow.shape) ** 2
         bases = min(BASES, len(judges), math.ceil(MAX_OPERATIONS / operations))
-        follows = follow and len(leaders) <= min(MAX_LEADERS, bases // 5)
+        follows = not apart and len(leaders) <= min(MAX_LEADERS, bases // 5)
         with _unheard(target):
             probe = _Probe(target, name, judges)
             curvature, quadratic = probe.curvature(0)
@@ -72,7 +74,7 @@ def improve(target: Target, position: Tensor, follow: bool) -> Tensor | None:
             plain = old.guide.plain(plain, old.aim(points))
         # A guide's mean log weight is its distance from the walkers, up to a constant.
         best, last = float(log_weights.get(name, torch.zeros(1)).mean()) - MIN_GAIN, math.inf
-        for steering in map(fitted.softened, SOFTENINGS):
+        for steering in map(fitted.softened, SOFTENINGS[apart:]):
             aim = steering.aim(points)
             white = steering.guide.inverse(plain, aim)
             distance = float(steering.guide(white, aim)[1].mean())

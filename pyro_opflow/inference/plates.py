@@ -73,7 +73,6 @@ class Plate(NamedTuple):
 class PlateEnsemble(Ensemble):
     target: Target
     hasty_growth, hasty_rounds = 2.0, 2
-    follows = False  # The shared sites move with the functions held, so guides must not read them.
 
     def __init__(self, target: Target, populations: int, size: int, plate: Plate) -> None:
         super().__init__(target, populations, size)

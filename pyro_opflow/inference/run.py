@@ -137,7 +137,7 @@ class Run:
         self._warm_up(self.ensemble)
         for _ in range(0 if self.history else GUIDE_ROUNDS):
             position = guiding.improve(
-                self.target, self.ensemble.walkers.position, self.ensemble.follows
+                self.target, self.ensemble.walkers.position, bool(self.plate)
             )
             if position is None:
                 break
