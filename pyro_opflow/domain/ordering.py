@@ -5,7 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-SINGLE_LEVELS = 4
+FIRST_EDGES = 0, 1, 2, 3, 4, 6, 8, 12
 
 
 def coarse_to_fine(points: Tensor) -> Tensor:
@@ -20,8 +20,6 @@ def coarse_to_fine(points: Tensor) -> Tensor:
 
 
 def levels(size: int) -> list[slice]:
-    """Runs of 1, 1, 1, 1, 4, 8, 16, ... positions. The last takes in a short remainder."""
-    edges = list(range(min(size, SINGLE_LEVELS + 1)))
-    while edges[-1] * 2.5 <= size and edges[-1] >= SINGLE_LEVELS:
-        edges.append(edges[-1] * 2)
-    return [slice(*pair) for pair in pairwise([*edges, size])]
+    """Runs of 1, 1, 1, 1, 2, 2, 4, 4, 16, 32, ... positions. The last takes in a remainder."""
+    edges = *FIRST_EDGES, *(2**power for power in range(4, size.bit_length()))
+    return [slice(*pair) for pair in pairwise([*(e for e in edges if 1.25 * e <= size), size])]

@@ -5,6 +5,8 @@ held-out functions grow likelier. Each example is then replaced by draws from it
 """
 
 import math
+from collections.abc import Iterator
+from itertools import count, islice
 from typing import NamedTuple
 
 import torch
@@ -94,8 +96,8 @@ def _likeliest_kernel(examples: Examples, channel: int, noise: Tensor) -> tuple[
         ~examples.values.chunk(examples.channel_count, 1)[channel].isnan(),
     )
     rows = has_any.any(1).nonzero()[:, 0]
-    count = min(KERNEL_READINGS, int(examples.counts.max()))
-    rows = rows[torch.randperm(len(rows), device=rows.device)[: KERNEL_NUMBERS // count**2]]
+    most = min(KERNEL_READINGS, int(examples.counts.max()))
+    rows = rows[torch.randperm(len(rows), device=rows.device)[: KERNEL_NUMBERS // most**2]]
     readings = examples.readings(rows)
     present = readings.present & (readings.corners[..., 0] // grid.size == channel)
     around = grid.unit_points.to(noise)[readings.corners % grid.size]
@@ -103,7 +105,7 @@ def _likeliest_kernel(examples: Examples, channel: int, noise: Tensor) -> tuple[
     # Readings near a random place show the smoothness, and a few far ones show the range.
     nearness = (places - torch.rand_like(places[:, :1])).norm(dim=-1) ** grid.ndim
     remoteness = (nearness * torch.rand_like(nearness)).where(present, torch.inf)
-    chosen = remoteness.argsort(1)[:, :count]
+    chosen = remoteness.argsort(1)[:, :most]
     places = places.take_along_dim(chosen[..., None], 1)
     present = present.gather(1, chosen)
     values = readings.values.gather(1, chosen) * present
@@ -124,21 +126,32 @@ def _likeliest_kernel(examples: Examples, channel: int, noise: Tensor) -> tuple[
     return fits[nu][1].to(noise), nu
 
 
-def _maximise(examples: Examples, model: Model, held_out: Tensor, least: Tensor | None) -> Model:
-    """EM, from short steps to full ones. The noise is learned too if it has a `least` value."""
+def _maximise(examples: Examples, start: Model, held_out: Tensor, least: Tensor | None) -> Model:
+    """EM on all the examples, for as many rounds as suited the held-out ones."""
     rows, cost = affordable(examples, (~held_out).nonzero()[:, 0], ROUND_OPERATIONS)
     unseen = affordable(examples, held_out.nonzero()[:, 0], ROUND_OPERATIONS)[0]
-    shape = examples.channel_count, examples.grid.size
-    listed = examples.listed()
-    channels = listed.corners[torch.isin(listed.function, rows), 0] // shape[1]
-    counts = channels.bincount(minlength=shape[0]).clamp(min=1)
-    best, best_score, last_gain = model, -math.inf, 0
-    for done in range(min(MAX_ROUNDS, max(math.ceil(MAX_OPERATIONS / cost), PATIENCE))):
+    rounds = min(MAX_ROUNDS, max(math.ceil(MAX_OPERATIONS / cost), PATIENCE))
+    best, best_score = 0, -math.inf
+    for done, model in enumerate(islice(_improvements(examples, rows, start, least), rounds)):
         score = sum(float(log_density(r, *model).sum()) for _, r in batches(examples, unseen))
         if score > best_score:
-            best, best_score, last_gain = model, score, done
-        if done - last_gain >= PATIENCE:
+            best, best_score = done, score
+        if done - best >= PATIENCE:
             break
+    return next(
+        islice(_improvements(examples, torch.cat([rows, unseen]), start, least), best, None)
+    )
+
+
+def _improvements(
+    examples: Examples, rows: Tensor, model: Model, least: Tensor | None
+) -> Iterator[Model]:
+    """EM, from short steps to full ones. The noise is learned too if it has a `least` value."""
+    shape, listed = (examples.channel_count, examples.grid.size), examples.listed()
+    channels = listed.corners[torch.isin(listed.function, rows), 0] // shape[1]
+    counts = channels.bincount(minlength=shape[0]).clamp(min=1)
+    for done in count():
+        yield model
         leaves = [part.detach().requires_grad_() for part in model]
         for _, readings in batches(examples, rows):
             log_density(readings, *leaves).sum().backward()
@@ -154,4 +167,3 @@ def _maximise(examples: Examples, model: Model, held_out: Tensor, least: Tensor 
                 noise * (1 + step * growth.clamp(min=-0.9).repeat_interleave(shape[1]))
             ).maximum(least)
         model = Model(mean + step * shift, covariance, noise)
-    return best
