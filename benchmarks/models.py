@@ -62,7 +62,7 @@ def subjects(learned=False, count=300, readings=5):
             return pyro.sample("y", dist.Normal(mean, noise), obs=y)
 
     truth = {"noise": torch.tensor(40.0), "effect": torch.tensor(60.0)}
-    y, budget = pyro.condition(model, truth)(None), opflow.Sampler(seconds=600)
+    y, budget = pyro.condition(model, truth)(None), opflow.Sampler(seconds=300)
     result = timed(f"{count} subjects", opflow.sample, model, y, sampler=budget, **QUIET)
     print(f"  converged: {bool(result.posterior.converged)}; true noise 40, effect 60")
     print(az.summary(result, var_names=list(truth))[["mean", "sd", "ess_bulk", "r_hat"]])

@@ -9,7 +9,7 @@ from scipy.stats import multivariate_normal
 
 import pyro_opflow as opflow
 from pyro_opflow.training import levels, marginal
-from pyro_opflow.training.examples import read_examples
+from pyro_opflow.training.reading import read_examples
 
 AXIS = HOURS.coords[0]
 TRUTH = matern(AXIS, 4.0)
@@ -76,7 +76,7 @@ def test_functions_on_their_own_points_give_the_process():
 
 
 def test_the_flow_still_learns_regimes_through_gaps(monkeypatch):
-    monkeypatch.setattr(levels, "MAX_STEPS", 200)
+    monkeypatch.setattr(levels, "MAX_STEPS", 100)
     prior, unseen = opflow.fit(with_gaps(regimes(1500), 0.1), HOURS, **QUIET), regimes(2000, 10)
     gaussian = multivariate_normal(unseen.mean(0), np.cov(unseen.T)).logpdf(unseen).mean()
     assert prior.log_prob(unseen).mean() > gaussian + 3

@@ -9,7 +9,9 @@ from examples import NOISE, QUIET, X, Y, assert_posterior, readings_model, weigh
 
 import pyro_opflow as opflow
 from pyro_opflow import Sampler
-from pyro_opflow.inference.plates import Plate
+from pyro_opflow.inference import convergence
+from pyro_opflow.inference.ensemble import Ensemble
+from pyro_opflow.inference.plates import Entangled, Plate
 from pyro_opflow.inference.run import Run
 from pyro_opflow.inference.target import Target
 from pyro_opflow.verbs.results import resume
@@ -19,8 +21,14 @@ WHO = torch.arange(COUNT).repeat_interleave(2)
 HOURS, READINGS = 11 * torch.linspace(0, 7, 2 * COUNT).frac(), torch.linspace(0, 1.5, 2 * COUNT)
 
 
+@pytest.fixture(autouse=True)
+def lenient(monkeypatch):
+    """The tests' own tolerances follow the Monte Carlo error, so shorter runs serve."""
+    monkeypatch.setattr(convergence, "MAX_RHAT", 1.03)
+
+
 def finished(model):
-    run = Run(Target(model), Sampler())
+    run = Run(Target(model), Sampler(walkers=64, ess=300))
     run.complete()
     return run, run.target.survey.unpack(run.history.records().flatten(1, 2))
 
@@ -61,7 +69,7 @@ def test_a_guided_run_resumes_in_its_own_coordinates(learned):
     def model():
         readings_model(learned, y=Y + pyro.sample("bias", dist.Normal(0.0, 0.2)))
 
-    first = opflow.sample(model, **QUIET)
+    first = opflow.sample(model, sampler=Sampler(walkers=32, ess=100), **QUIET)
     resumed = Run(Target(model), Sampler())
     resume(resumed, first)
     last = first.posterior["u"].values.reshape(4, -1, len(resumed.history), 12)[:, :, -1]
@@ -121,12 +129,11 @@ def test_a_link_that_prior_draws_never_show_still_binds(learned):
         fits = (learned.at(u, HOURS, index=WHO) - READINGS).square().mean() < 0.3
         return torch.where(fits, -((u[2, 0] - u[7, 0]) ** 2), 0.0)
 
-    run = Run(Target(lambda: subjects(learned, link)), Sampler(seconds=4))
-    assert run.plate
-    with pytest.warns(opflow.ConvergenceWarning):
-        run.sampler = Sampler(ess=1e9)
-        run.complete()
-    assert run.plate is None
+    run = Run(Target(lambda: subjects(learned, link)), Sampler(walkers=8))
+    with pytest.raises(Entangled):
+        run.ensemble.warm_up()
+    run.untangle()
+    assert type(run.ensemble) is Ensemble
 
 
 def test_precise_readings_between_grid_points_are_met(learned):

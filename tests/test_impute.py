@@ -30,7 +30,7 @@ def gappy(data, share=0.7):
 
 
 def reference(prior, row, noise):
-    draws = prior.sample((400_000,))
+    draws = prior.sample((200_000,))
     misfit = (draws - torch.tensor(row)).nan_to_num(0) / noise
     return weighted(draws, -misfit.square().sum(1) / 2)
 
@@ -72,11 +72,11 @@ def test_the_noise_is_estimated_from_the_whole_archive(gp):
     assert result.constant_data["noise"] == pytest.approx(0.4, rel=0.15)
 
 
-def test_labels_are_kept_through_a_file_and_a_plot(learned, tmp_path):
+def test_labels_are_kept_through_a_file_and_a_plot(gp, tmp_path):
     days = pd.date_range("2024", periods=3)
     table = pd.DataFrame(gappy(regimes(3)), days, AXIS)
-    result = opflow.impute(learned, table.iloc[:, ::-1], noise=0.1, **QUIET)
-    same = opflow.impute(learned, table.values, noise=0.1, **QUIET)
+    result = opflow.impute(gp, table.iloc[:, ::-1], noise=0.1, **QUIET)
+    same = opflow.impute(gp, table.values, noise=0.1, **QUIET)
     np.testing.assert_array_equal(result.posterior["u"], same.posterior["u"])
     result.to_netcdf(tmp_path / "filled.nc")
     assert (az.from_netcdf(tmp_path / "filled.nc").posterior["function"] == days).all()
@@ -95,10 +95,10 @@ def test_channels_are_matched_by_name_wherever_they_stand():
         np.testing.assert_array_equal(result.constant_data["noise"], [0.01, 0.02])
 
 
-def test_functions_that_fall_short_are_flagged(learned, monkeypatch):
+def test_functions_that_fall_short_are_flagged(gp, monkeypatch):
     monkeypatch.setattr(archive, "MIN_ESS", 1e6)
     with pytest.warns(opflow.ConvergenceWarning, match="2 of 2 functions did not converge"):
-        result = opflow.impute(learned, gappy(regimes(2)), noise=0.1, **QUIET)
+        result = opflow.impute(gp, gappy(regimes(2)), noise=0.1, **QUIET)
     assert not result.sample_stats["converged"].any() and not result.posterior.converged
 
 

@@ -18,10 +18,12 @@ from pyro_opflow.flow.bijections import Bend
 from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.layers import Colour, Rescale
 from pyro_opflow.flow.transform import OpFlowTransform
-from pyro_opflow.flow.warp import Warp, unwarp
+from pyro_opflow.flow.unwarp import unwarp
+from pyro_opflow.flow.warp import Warp
 
 MIN_PRECISION = 1e-6
 INVERSE_ROUNDS = 12
+PIECES, REACH = 5, 3.5
 
 
 class GaussianPosterior:
@@ -204,12 +206,23 @@ class _CoupledLevel:
         centre = trust * miss / sd
         if bend.is_affine:
             return centre, width
-        # A precise reading sees only the piece of the spline that it falls on.
-        reading, error = middle + miss, precision.rsqrt()
-        low, high = bend.inverse(torch.stack([reading - error, reading + error]))[0]
-        half = ((high - low) / 2).clamp(min=1e-7)
-        near, share = 1 / (1 + half * half), trust.square().square()
-        return centre.lerp(near * (high + low) / 2, share), width.lerp(half * near.sqrt(), share)
+        exact_centre, exact_width = _through_spline(bend, middle + miss, precision.rsqrt())
+        return centre.lerp(exact_centre, trust), width.lerp(exact_width, trust)
+
+
+def _through_spline(bend: Bend, reading: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and sd of standard normal noise, given a Gaussian reading of what it is bent to.
+
+    The reading's range is cut into pieces, and each is taken for a Gaussian reading of the noise.
+    """
+    cuts = torch.linspace(-REACH, REACH, PIECES + 1).to(reading).view(-1, *[1] * reading.ndim)
+    ends = bend.inverse(reading + cuts * error)[0]
+    middle, sd = (ends[1:] + ends[:-1]) / 2, (ends.diff(dim=0) / 3).clamp(min=1e-7)
+    trust = 1 / (1 + sd * sd)
+    centre, variance = trust * middle, trust * sd * sd
+    weights = ((variance.log() - centre * middle - (cuts[1:] + cuts[:-1]) ** 2 / 4) / 2).softmax(0)
+    mean = (weights * centre).sum(0)
+    return mean, (weights * (variance + (centre - mean) ** 2)).sum(0).sqrt()
 
 
 def _after_couplings(transform: OpFlowTransform) -> list[Any]:

@@ -79,9 +79,8 @@ def learn_layers(
                 learned.append((level, *found))
             bar.update()
         flow = judged = layers(training, [coupling for _, coupling, _ in learned])
-        if (
-            small or not learned
-        ):  # Validation has said how long to train, so all examples can serve.
+        # Validation has said how long to train, so now all the examples can serve.
+        if small or not learned:
             everything, couplings = course(data, held_out | True), []
             for level, _, steps in learned:
                 couplings.append(everything.relearn(level, round(steps / (1 - HELD_OUT_SHARE))))

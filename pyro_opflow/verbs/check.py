@@ -10,8 +10,9 @@ from torch import Tensor
 
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.seeding import seeded
-from pyro_opflow.training.examples import Examples, channel_noise
+from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.marginal import condition, root_of
+from pyro_opflow.training.reading import channel_noise
 from pyro_opflow.verbs.impute import moments, read_for, sample_examples
 from pyro_opflow.verbs.plot import gallery
 from pyro_opflow.verbs.regress import NOISE_SHARE

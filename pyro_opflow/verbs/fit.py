@@ -10,7 +10,7 @@ from pyro_opflow.distributions.matern import MaternGP
 from pyro_opflow.distributions.opflow import OpFlow, assemble
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.seeding import seeded
-from pyro_opflow.training.examples import channel_noise, read_examples
+from pyro_opflow.training.reading import channel_noise, read_examples
 from pyro_opflow.training.recipe import learn_layers
 from pyro_opflow.training.scaling import Limits, checked_limits
 from pyro_opflow.training.validation import MIN_EXAMPLES, group_numbers, kinds_of

@@ -16,9 +16,10 @@ from pyro_opflow.domain.kernels import minimise
 from pyro_opflow.inference import archive
 from pyro_opflow.inference.advice import ConvergenceWarning
 from pyro_opflow.seeding import seeded
-from pyro_opflow.training.examples import Examples, channel_noise, read_examples
+from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.gaussian import covariance_of
 from pyro_opflow.training.marginal import affordable, batches, log_density
+from pyro_opflow.training.reading import channel_noise, read_examples
 from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE
 from pyro_opflow.verbs.results import container
 
