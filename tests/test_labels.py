@@ -8,7 +8,7 @@ import xarray as xr
 from examples import HOURS, QUIET
 
 import pyro_opflow as opflow
-from pyro_opflow.training.examples import read_examples
+from pyro_opflow.training.reading import read_examples
 
 VALUES, AXIS = np.arange(36.0).reshape(3, 12), HOURS.coords[0]
 ARRAY = xr.DataArray(VALUES, {"hour": AXIS}, ("day", "hour"))
