@@ -150,7 +150,7 @@ def solver():
 def calibration():
     """Simulation-based calibration of the regression model on a learned prior."""
     model = opflow.regression_model, solar_prior(4)[0], [7.0, 9.5, 12.0, 14.5], np.zeros(4)
-    options = {"noise": 40.0, "simulations": 30, "sampler": opflow.Sampler(seconds=5)}
+    options = {"noise": 40.0, "simulations": 30}
     print(timed("calibration", opflow.calibrate, *model, **options, **QUIET))
 
 
