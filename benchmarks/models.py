@@ -3,9 +3,6 @@
 python benchmarks/models.py [million] [solver] [subjects] [learned_subjects] [calibration]
 """
 
-import resource
-import sys
-import time
 import warnings
 
 import arviz as az
@@ -15,25 +12,9 @@ import pyro.distributions as dist
 import torch
 from pyro.infer import MCMC
 from scipy.integrate import solve_ivp
+from timing import QUIET, main, solar_prior, timed
 
 import pyro_opflow as opflow
-
-QUIET = {"seed": 0, "progress": False}
-
-
-def timed(label, function, *args, **kwargs):
-    start = time.perf_counter()
-    result = function(*args, **kwargs)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(f"{label}: {time.perf_counter() - start:.0f} s, peak so far {peak:.2f} GiB", flush=True)
-    return result
-
-
-def solar_prior(stride):
-    """A prior from the days before 2023, and the later days."""
-    days = opflow.datasets.solar()[:, ::stride]
-    prior = opflow.fit(days.sel(day=slice(None, "2022")), **QUIET)
-    return prior, torch.tensor(days.sel(day="2023").values)
 
 
 def compare(draws, mean, sd):
@@ -154,8 +135,5 @@ def calibration():
     print(timed("calibration", opflow.calibrate, *model, **options, **QUIET))
 
 
-CASES = {case.__name__: case for case in (million, solver, subjects, learned_subjects, calibration)}
 if __name__ == "__main__":
-    for name in sys.argv[1:] or CASES:
-        pyro.set_rng_seed(0)
-        CASES[name]()
+    main(million, solver, subjects, learned_subjects, calibration)

@@ -8,6 +8,11 @@ import torch
 from scipy.spatial.distance import cdist
 
 import pyro_opflow as opflow
+from pyro_opflow.distributions import matern as matern_module
+from pyro_opflow.flow import guide
+from pyro_opflow.training import standard
+from pyro_opflow.training.levels import Course
+from pyro_opflow.training.loop import Trainer
 
 HOURS = opflow.Grid((12,), bounds=[(0, 11)], names=["hour"])
 X, Y, NOISE = torch.tensor([1.0, 4.5, 9.0]), torch.tensor([0.5, 1.4, -0.3]), 0.3
@@ -53,6 +58,39 @@ def exact(x=X, y=Y, noise=NOISE):
     """The posterior mean and sd under the `gp` fixture."""
     noise = np.diag(np.broadcast_to(np.square(noise), len(x)))
     return gaussian_posterior(matern(HOURS.coords[0], 4.0), hat_functions(x), y, noise)
+
+
+def between_points(x=X, y=Y, noise=NOISE, lengthscale=4.0):
+    """The same as `exact`, with what interpolation misses added to the noise."""
+    noise = np.diag(np.broadcast_to(np.square(noise), len(x))) + missed(x, lengthscale)
+    return gaussian_posterior(matern(HOURS.coords[0], lengthscale), hat_functions(x), y, noise)
+
+
+def missed(x, lengthscale=4.0, nu=1.5):
+    """The covariance of a Matérn process at `x`, less its interpolation from `HOURS`."""
+    difference = np.hstack([-hat_functions(x), np.eye(len(x))])
+    return difference @ matern(np.r_[HOURS.coords[0], x], lengthscale, nu) @ difference.T
+
+
+def randomise(monkeypatch):
+    """`fit` gives every coupling random weights, in place of training."""
+
+    def shake(module):
+        for weight in module.parameters():
+            weight.data += 0.05 * torch.randn_like(weight)
+        return module
+
+    monkeypatch.setattr(Course, "learn", lambda own, level, *_: (shake(own._coupling(level)), 1))
+    monkeypatch.setattr(Course, "relearn", lambda own, level, *_: shake(own._coupling(level)))
+    monkeypatch.setattr(Trainer, "teach", lambda _, module, lesson: shake(module))
+
+
+def make_sparse(monkeypatch, head):
+    """Small grids are treated as large ones, of which `head` values are dense."""
+    monkeypatch.setattr(standard, "DENSE_HEAD", head)
+    monkeypatch.setattr(guide, "MAX_HEAD", head)
+    monkeypatch.setattr(matern_module, "DENSE_HEAD", head)
+    monkeypatch.setattr(matern_module, "MAX_DENSE", head)
 
 
 def readings_model(prior, x=X, y=Y):

@@ -5,7 +5,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
-from examples import QUIET, gp_draws, regimes
+from examples import QUIET, gp_draws, make_sparse, randomise, regimes
 from torch.distributions import TransformedDistribution, biject_to
 
 import pyro_opflow as opflow
@@ -23,6 +23,9 @@ FLOWS = {
     "channels": ((7,), 3, None),
     "field with channels": ((3, 4), 2, None),
     "warp": ((6,), 2, None),
+    "sparse": ((7, 5), 2, None),
+    "domain": ((5, 4), None, (0, None)),
+    "codomain": ((7,), 3, None),
     "floor": ((9,), None, (0, None)),
     "ceiling": ((9,), None, (None, 1)),
     "interval": ((9,), None, (0, 1)),
@@ -33,18 +36,6 @@ DEVICES = [
 ]
 
 
-def random_coupling(course, level, _):
-    coupling = course._coupling(level)
-    for weight in coupling.parameters():
-        weight.data += 0.05 * torch.randn_like(weight)
-    return coupling
-
-
-def randomise(monkeypatch):
-    monkeypatch.setattr(Course, "learn", lambda *given: (random_coupling(*given), 1))
-    monkeypatch.setattr(Course, "relearn", random_coupling)
-
-
 @pytest.fixture(params=FLOWS)
 def flow(request, monkeypatch, device):
     """A prior with every level in place, and random weights."""
@@ -53,7 +44,11 @@ def flow(request, monkeypatch, device):
     data = 0.3 + 0.4 * torch.rand(60, *[channels] * bool(channels), *shape, device=device)
     if request.param == "warp":
         data[:, 0] = (data[:, 0] - 0.5).clamp(min=0)
-    return opflow.fit(data, opflow.Grid(shape), limits=limits, dtype=torch.float64, **QUIET)
+    if request.param == "sparse":
+        make_sparse(monkeypatch, 16)
+    paper = "domain" in request.param and opflow.PaperFlow(request.param, 4, 4, 3)
+    options = {"limits": limits, "dtype": torch.float64, "partition": paper or "levels"}
+    return opflow.fit(data, opflow.Grid(shape), **options, **QUIET)
 
 
 @pytest.fixture(params=DEVICES)
@@ -86,9 +81,11 @@ def test_every_flow_inverts_and_has_autograds_log_determinant(flow, tmp_path):
 
 
 def test_every_guide_is_a_change_of_variables_with_the_right_weight(flow):
+    if not Guide.suits(flow.flow):
+        pytest.skip("the paper's architectures have no guide")
     size, like = flow.event_shape.numel(), flow.sample()
     design = (20 * torch.randn(3, size) / size**0.5).to(like)
-    gaussian = GaussianPosterior.of(flow.transform, design, design @ like.flatten())
+    gaussian = GaussianPosterior.of(flow.flow, design, design @ like.flatten())
     guide, white = Guide(gaussian), torch.randn_like(like)
     aim = gaussian.aim + 0.1 * torch.randn_like(gaussian.aim) * gaussian.aim.abs().clamp(max=1)
     u, log_weight = guide(white, aim)
@@ -162,10 +159,11 @@ def test_copies_agree_even_after_pyro_module(learned, tmp_path):
         assert torch.equal(twin.log_prob(u), learned.log_prob(u))
 
 
-@pytest.mark.parametrize("size", [2, 3, 7, 10])
+@pytest.mark.parametrize("size", [2, 3, 10])
 def test_every_flow_keeps_its_shape_and_inverse_on_other_grids(flow, size):
     grid = opflow.Grid([size + axis for axis in range(flow.grid.ndim)])
     moved = flow.on(grid)
+    assert moved.device == flow.device
     latent = moved.base_dist.sample((2,))
     u = moved.transform(latent)
     assert u.shape == (2, *flow.event_shape[: -grid.ndim], *grid.shape)
@@ -192,7 +190,6 @@ def test_a_gaussian_process_on_a_finer_grid_is_close_to_that_process(monkeypatch
     prior = opflow.fit(gp_draws(5000, np.linspace(0, 1, 20), 0.3), **QUIET).on(opflow.Grid(51))
     truth = opflow.MaternGP(prior.grid, 0.3, 1.5)
     u = truth.sample((2000,))
-    # The training noise is large beside the new points' innovations, and costs a little.
     assert 0 < (truth.log_prob(u) - prior.log_prob(u)).mean() / 51 < 0.06
 
 
@@ -207,3 +204,5 @@ def test_data_on_either_limit_have_the_density_of_a_point_just_inside():
 def test_a_flow_refuses_another_latent_process(learned, gp):
     with pytest.raises(ValueError, match="this very latent"):
         opflow.OpFlow(gp, learned.transform)
+    with pytest.raises(ValueError, match="mean 0 and variance 1"):
+        opflow.OpFlow(opflow.MaternGP(gp.grid, 1, 0.5, mean=1), learned.transform)

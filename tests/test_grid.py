@@ -94,4 +94,4 @@ def test_levels_cover_the_order_once():
     for size in range(2, 70):
         assert [i for level in levels(size) for i in range(size)[level]] == list(range(size))
         assert all(level.stop > level.start for level in levels(size))
-    assert coarse_to_fine(Grid(9).points).tolist() == [4, 0, 8, 2, 6, 1, 3, 5, 7]
+    assert coarse_to_fine(Grid(9), 1, 9).tolist() == [4, 0, 8, 2, 6, 1, 3, 5, 7]

@@ -136,7 +136,10 @@ def test_a_link_that_prior_draws_never_show_still_binds(learned):
     assert type(run.ensemble) is Ensemble
 
 
-def test_precise_readings_between_grid_points_are_met(learned):
-    result = opflow.regress(learned, X, Y, noise=1e-3, **QUIET)
+def test_precise_readings_of_interpolated_values_are_met(learned):
+    def model():
+        pyro.sample("y", dist.Normal(learned.at(pyro.sample("u", learned), X), 1e-3), obs=Y)
+
+    result = opflow.sample(model, **QUIET)
     errors = (learned.at(result.posterior["u"].values, X) - Y).numpy()
     assert_posterior(errors, 0, np.full(3, 1e-3), slack=0.02)

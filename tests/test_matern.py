@@ -65,7 +65,7 @@ def test_a_batch_of_length_scales_is_a_batch_of_processes(channels):
         ({"mean": np.nan}, "mean must be finite"),
         ({"mean": [0, 1]}, "must broadcast"),
         ({"nu": 2}, "nu must"),
-        ({"grid": Grid((500, 500))}, "limit is 4,096"),
+        ({"grid": Grid((500, 500))}, "limit is 65,536"),
     ],
 )
 def test_bad_parameters_are_refused(options, cause):

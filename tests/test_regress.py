@@ -11,10 +11,11 @@ from examples import (
     X,
     Y,
     assert_posterior,
-    exact,
+    between_points,
     gaussian_posterior,
     hat_functions,
     matern,
+    missed,
     regimes,
     weighted,
 )
@@ -26,14 +27,15 @@ from pyro_opflow.training import levels
 
 def test_a_gaussian_process_gives_the_exact_mean_and_sd(gp):
     result = opflow.regress(gp, X, Y, noise=NOISE, **QUIET)
-    assert_posterior(result.posterior["u"], *exact())
+    assert_posterior(result.posterior["u"], *between_points())
     assert result.posterior["u"].dims == ("chain", "draw", "hour")
     np.testing.assert_array_equal(result.posterior["hour"], HOURS.coords[0])
 
 
 def test_a_learned_prior_gives_its_own_draws_weighted(learned):
     draws = learned.sample((400_000,))
-    reference = weighted(draws, -((learned.at(draws, X) - Y) / NOISE).square().sum(1) / 2)
+    sd = (NOISE**2 + learned.residual(X).variance).sqrt()  # One point is between grid points.
+    reference = weighted(draws, -((learned.at(draws, X) - Y) / sd).square().sum(1) / 2)
     result = opflow.regress(learned, X, Y, noise=NOISE, **QUIET)
     assert_posterior(result.posterior["u"], *reference, slack=0.05)
 
@@ -48,7 +50,7 @@ def test_gaps_change_nothing(gp):
 def test_every_reading_counts_with_its_own_error_bar(gp):
     x, y, noise = [9, 2, 9, 2, 5.5], [1.0, 0.2, 0.4, -0.2, 0.7], [0.5, 0.01, 0.2, 0.02, 1.0]
     result = opflow.regress(gp, x, y, noise=noise, **QUIET)
-    assert_posterior(result.posterior["u"], *exact(x, y, noise))
+    assert_posterior(result.posterior["u"], *between_points(x, y, noise))
     assert len(az.summary(result)) == 12
     assert result.log_likelihood["y"].shape[2:] == (5,)
 
@@ -80,7 +82,8 @@ def test_noise_is_inferred_when_none_is_given(gp):
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 11, 30)
     y, design = np.sin(x / 2) + 0.25 * rng.normal(size=30), hat_functions(x)
-    signal, logs = design @ matern(HOURS.coords[0], 4.0) @ design.T, np.linspace(-3, 0, 300)
+    signal = design @ matern(HOURS.coords[0], 4.0) @ design.T + missed(x)
+    logs = np.linspace(-3, 0, 300)
     evidence = [
         multivariate_normal(cov=signal + np.exp(2 * s) * np.eye(30)).logpdf(y) for s in logs
     ]
@@ -107,7 +110,7 @@ def test_correlated_noise(gp, as_matrix):
     result = opflow.regress(gp, x, y, noise=0.5, correlation=correlation, **QUIET)
     x, y = x[~np.isnan(y)], y[~np.isnan(y)]
     truth = gaussian_posterior(
-        matern(HOURS.coords[0], 4.0), hat_functions(x), y, 0.25 * matern(x, 2.0, 0.5)
+        matern(HOURS.coords[0], 4.0), hat_functions(x), y, 0.25 * matern(x, 2.0, 0.5) + missed(x)
     )
     assert_posterior(result.posterior["u"], *truth)
 

@@ -11,11 +11,15 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
-from pyro_opflow.distributions.prior import FunctionPrior, check_size
+from pyro_opflow.distributions.prior import MAX_DENSE, FunctionPrior, check_size
+from pyro_opflow.domain.detail import Detail
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import is_mapped
-from pyro_opflow.domain.kernels import SMOOTHNESSES, matern
-from pyro_opflow.flow.factor import DenseFactor
+from pyro_opflow.domain.kernels import SMOOTHNESSES, Kernel, matern
+from pyro_opflow.domain.ordering import coarse_to_fine, staged
+from pyro_opflow.flow.factor import DENSE_HEAD, DenseFactor, Factor, SparseFactor, neighbour_count
+from pyro_opflow.flow.layers import Colour, Rescale
+from pyro_opflow.flow.transform import OpFlowTransform
 
 JITTER = 1e-10
 
@@ -24,7 +28,8 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     """A Gaussian process on a grid, with covariance ``variance * k(√(2ν) r / lengthscale)``.
 
     `lengthscale`, `mean` and `variance` may be latent variables. The covariance is built and
-    factored in float64, with 1e-10 added to the correlation's diagonal.
+    factored in float64, with 1e-10 added to the correlation's diagonal. Past 4,096 points, each
+    of the finer ones depends on its nearest coarser neighbours alone, which is an approximation.
 
     :param lengthscale: One number or one per axis, in the grid's units (seconds on a time axis).
         For a batch of processes, ``(..., 1)`` or ``(..., axes)``.
@@ -73,15 +78,38 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         self.lengthscale = lengthscale.expand(*lengthscale.shape[:-1], grid.ndim)
         self.loc = self._parameter(mean, "mean").to(self.dtype)
         self.scale = self._parameter(variance, "variance", above=0).sqrt().to(self.dtype)
-        batch_shape = self._batch_shape_of(event_shape)
+        self.parameter_shape = self._batch_shape_of(event_shape)
 
-        correlation = self.correlation(grid.points.to(self.device))
-        jitter = JITTER * torch.eye(grid.size, dtype=torch.float64, device=self.device)
-        tril = torch.linalg.cholesky_ex(correlation + jitter).L.to(self.dtype)
-        self.factor = DenseFactor(
-            tril[..., None, :, :] if self.channels and tril.ndim > 2 else tril
+        self.factor = self._factor()
+        TorchDistribution.__init__(self, self.parameter_shape, torch.Size(event_shape))
+
+    def _factor(self) -> Factor:
+        grid, lengthscale = self.grid, self.lengthscale
+        points = grid.points.to(self.device)
+        if self.channels and lengthscale.ndim > 1:
+            lengthscale = lengthscale[..., None, :]
+
+        def jittered(points: Tensor, lengthscale: Tensor) -> Tensor:
+            eye = torch.eye(points.shape[-2], dtype=points.dtype, device=points.device)
+            return matern(points, lengthscale, self.nu) + JITTER * eye
+
+        def root(points: Tensor) -> Tensor:
+            return torch.linalg.cholesky_ex(jittered(points, lengthscale)).L.to(self.dtype)
+
+        if grid.size <= MAX_DENSE:
+            return DenseFactor(root(points))
+        order, edges = staged(grid, 1, coarse_to_fine(grid, 1, DENSE_HEAD).to(self.device))
+        points = points[order]
+        # Neighbours are nearest in the kernel's own metric, unless that is latent.
+        fixed = lengthscale.ndim == 1 and not (lengthscale.requires_grad or is_mapped(lengthscale))
+        return SparseFactor.of(
+            root(points[:DENSE_HEAD]),
+            points / (lengthscale if fixed else grid.extent.to(points)),
+            edges,
+            neighbour_count(grid.ndim),
+            lambda index: jittered(points[index], lengthscale[..., None, :]),
+            order,
         )
-        TorchDistribution.__init__(self, batch_shape, torch.Size(event_shape))
 
     def _parameter(self, value: Any, name: str, above: float = -torch.inf) -> Tensor:
         tensor = as_floats(value, name).to(self.device, torch.float64)
@@ -103,6 +131,20 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     def correlation(self, points: Tensor) -> Tensor:
         """The correlation matrix of `points`, ``(m, axes)``."""
         return matern(points, self.lengthscale, self.nu)
+
+    @property
+    def detail(self) -> Detail:  # type: ignore[override]
+        lengthscale = self.lengthscale / self.grid.extent.to(self.lengthscale)
+        kernels = [Kernel(lengthscale, self.nu, torch.zeros(()))] * len(self.channels or [0])
+        scale = self.scale.expand(torch.broadcast_shapes(self.scale.shape, self.event_shape))
+        batch = scale.shape[: -len(self.event_shape)]
+        return Detail(self.grid, kernels, scale.reshape(*batch, len(kernels), -1))
+
+    @property
+    def flow(self) -> OpFlowTransform:
+        """`from_white` as layers, if the parameters have no batch."""
+        loc, scale = (part.expand(self.event_shape).flatten() for part in (self.loc, self.scale))
+        return OpFlowTransform(self.event_shape, [Colour(self.factor), Rescale(loc, scale)])
 
     @property
     def support(self) -> constraints.Constraint:

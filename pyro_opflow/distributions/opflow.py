@@ -4,57 +4,32 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from os import PathLike
-from typing import Any
+from typing import Any, Self
 
 import torch
-from pyro.distributions import TransformedDistribution
+from pyro.distributions import TransformedDistribution, constraints
 from torch import Tensor
 
 from pyro_opflow.distributions import storage
 from pyro_opflow.distributions.matern import MaternGP
 from pyro_opflow.distributions.prior import FunctionPrior, check_size
+from pyro_opflow.distributions.report import FitReport
+from pyro_opflow.domain.detail import Detail
 from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.interpolation import stencil
-from pyro_opflow.flow.layers import Layer, Whiten
-from pyro_opflow.flow.regrid import regrid
+from pyro_opflow.domain.kernels import Kernel
+from pyro_opflow.flow.layers import Colour, Layer, Whiten
+from pyro_opflow.flow.regrid import detail_draws, regrid
 from pyro_opflow.flow.transform import OpFlowTransform
-
-
-@dataclass(frozen=True)
-class FitReport:
-    """Mean log densities, in nats per function, of the examples that `fit` held out.
-
-    :ivar never_seen: How many of a function's values were missing in every example.
-    :ivar noise: Each channel's measurement error, as given or inferred.
-    """
-
-    flow: float
-    gaussian: float
-    gain_error: float
-    trained_on: int
-    held_out: int
-    never_seen: int
-    noise: list[float]
-
-    @property
-    def gain(self) -> float:
-        return self.flow - self.gaussian
-
-    def __str__(self) -> str:
-        notes = f". Noise left out: {', '.join(f'{sd:.3g}' for sd in self.noise)}" * any(self.noise)
-        if self.never_seen:
-            notes += f". {self.never_seen} values were never seen, and follow their neighbours"
-        return (
-            f"Log density of {self.held_out} held-out functions: flow {self.flow:.1f}, best "
-            f"Gaussian {self.gaussian:.1f} (a gain of {self.gain:.1f} ± {self.gain_error:.1f} nats)"
-        ) + notes
+from pyro_opflow.seeding import seeded
 
 
 class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     """A `MaternGP` pushed through an `OpFlowTransform`. `fit` and `load` make one.
 
+    :param latent: One process, with mean 0 and variance 1.
+    :param detail: What `residual` uses. By default it is fitted to the flow's present draws.
     :ivar transform: The flow, a module that holds all the weights.
     :ivar report: What the flow gained over a Gaussian, as measured by `fit`.
     """
@@ -62,74 +37,145 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     base_dist: MaternGP
 
     def __init__(
-        self, latent: MaternGP, transform: OpFlowTransform, report: FitReport | None = None
+        self,
+        latent: MaternGP,
+        transform: OpFlowTransform,
+        report: FitReport | None = None,
+        detail: Detail | None = None,
     ) -> None:
-        standard = (latent.loc == 0).all() and (latent.scale == 1).all()
-        if not standard or getattr(transform.layers[0], "factor", None) is not latent.factor:
-            raise ValueError("the transform must start by whitening this very latent process")
+        if latent.batch_shape or (latent.loc != 0).any() or (latent.scale != 1).any():
+            raise ValueError("the latent must be one process, with mean 0 and variance 1")
+        if transform.shape != latent.event_shape:
+            raise ValueError(
+                f"the transform maps functions of shape {transform.shape}, but the latent's have "
+                f"shape {tuple(latent.event_shape)}"
+            )
+        first = transform.layers[0]
+        self._whitens = isinstance(first, Whiten)
+        if isinstance(first, Whiten) and first.colour.factor is not latent.factor:
+            raise ValueError("a transform that starts by whitening must whiten this very latent")
         TransformedDistribution.__init__(self, latent, [transform])
         self.transform, self.report = transform, report
         self.grid, self.channels = latent.grid, latent.channels
         self.dtype, self.device = latent.dtype, latent.device
+        if detail is None:
+            with seeded(0):
+                detail = Detail.of(self.sample((detail_draws(self.grid.size),)), self.grid)
+        self.detail = detail
 
-    # The flow's first layer undoes the latent process's colouring, so both are skipped.
+    @classmethod
+    def assemble(
+        cls, latent: MaternGP, layers: Sequence[Layer], whitens: bool, *notes: Any
+    ) -> Self:
+        """The frozen prior whose flow applies `layers` to `latent`, whitened first or not."""
+        transform = OpFlowTransform(
+            latent.event_shape, [Whiten(latent.factor)] * whitens + [*layers]
+        )
+        return cls(latent, transform.to(latent.loc).requires_grad_(False), *notes)
+
+    @property
+    def flow(self) -> OpFlowTransform:
+        # Whitening undoes the latent process's colouring, so both are skipped.
+        colouring = [] if self._whitens else [Colour(self.base_dist.factor)]
+        return OpFlowTransform(self.transform.shape, [*colouring, *self._layers])
 
     def from_white(self, white: Tensor) -> Tensor:
-        return self.transform.push(white, start=1)
+        return self.flow.push(white)
 
     def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        return self.transform.pull(value, start=1)
+        return self.flow.pull(value)
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> OpFlow:
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         new = copy.copy(self)
-        new.base_dist, new._batch_shape = (
-            self.base_dist.expand(batch_shape),
-            torch.Size(batch_shape),
-        )
+        new.base_dist = self.base_dist.expand(batch_shape)
+        new._batch_shape = torch.Size(batch_shape)
         return new
 
-    def on(self, grid: Grid) -> OpFlow:
+    def on(self, grid: Grid) -> Self:
         """The prior on another grid of the same domain, with its own exact density.
 
-        On a grid that contains this one, the shared points keep their distribution. New points
-        are kriged, and levels finer than the new grid are left out.
+        On a grid that contains this one, the default prior keeps its distribution at the shared
+        points. New points are kriged, and levels finer than the new grid are left out.
         """
+        if not isinstance(grid, Grid):
+            raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
         ends = [[(axis.min(), axis.max()) for axis in g.coords] for g in (grid, self.grid)]
         if grid.ndim != self.grid.ndim or not all(map(_same_ends, *ends)):
             raise ValueError(f"{grid} must span the domain of {self.grid}")
-        check_size(grid.size * len(self.channels or [0]))
+        check_size(grid.size * len(self.base_dist.channels or [0]))
         latent = MaternGP(grid, **self._latent(), dtype=self.dtype, device=self.device)
-        points = self.grid.points.amin(0) + grid.unit_points * self.grid.extent
-        corners, weights = stencil(self.grid, points, self.device)
-        interpolate = weights.new_zeros(self.grid.size, grid.size).scatter_add(0, corners, weights)
-        layers = copy.deepcopy(list(self.transform.layers)[1:])
-        return assemble(latent, regrid(layers, self.grid, grid, interpolate), None)
+        moved = self.assemble(latent, regrid(self._layers, self.grid, grid), self._whitens)
+        return moved.expand(self.batch_shape)
 
-    def to(self, *args: Any, **kwargs: Any) -> OpFlow:
+    def to(self, *args: Any, **kwargs: Any) -> Self:
         """A copy on another device or in another dtype; the arguments are `Tensor.to`'s."""
         like = self.base_dist.loc.to(*args, **kwargs)
         latent = MaternGP(self.grid, **self._latent(), dtype=like.dtype, device=like.device)
-        transform = copy.deepcopy(self.transform).to(like)
-        transform.layers[0].factor = latent.factor
-        return OpFlow(latent, transform, self.report).expand(self.batch_shape)
+        layers = [Whiten(latent.factor)] * self._whitens + copy.deepcopy(self._layers)
+        transform = OpFlowTransform(latent.event_shape, layers).to(like)
+        return type(self)(latent, transform, self.report, self.detail).expand(self.batch_shape)
 
     def save(self, path: str | PathLike) -> None:
         """Write the prior to one file. An existing file survives a failed write."""
         contents = {
             "grid": self.grid,
             "latent": self._latent(),
-            "layers": list(self.transform.layers)[1:],
+            "whitens": self._whitens,
+            "paired": isinstance(self, PairedOpFlow),
+            "layers": self._layers,
             "dtype": self.dtype,
             "report": self.report and asdict(self.report),
+            "detail": {"kernels": list(map(vars, self.detail.kernels)), "scale": self.detail.scale},
         }
         storage.write(path, contents)
 
+    @property
+    def _layers(self) -> list[Any]:
+        return list(self.transform.layers)[self._whitens :]
+
     def _latent(self) -> dict[str, Any]:
         latent = self.base_dist
-        return {"lengthscale": latent.lengthscale, "nu": latent.nu, "channels": self.channels}
+        return {"lengthscale": latent.lengthscale, "nu": latent.nu, "channels": latent.channels}
 
     def __repr__(self) -> str:
-        return f"OpFlow({self.grid}, {self.transform})"
+        return f"{type(self).__name__}({self.grid}, {self.transform})"
+
+
+class PairedOpFlow(OpFlow):
+    """The first of two functions that a flow makes together, as the codomain partition needs two.
+
+    Draws and posteriors are of one function. Only the pair has a density: `pair_log_prob`.
+    """
+
+    def __init__(self, latent: MaternGP, *args: Any) -> None:
+        super().__init__(latent, *args)
+        self._event_shape, self.channels = torch.Size(self.grid.shape), None
+
+    @property
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        return constraints.independent(self.transform.codomain.base_constraint, self.grid.ndim)  # type: ignore[attr-defined]
+
+    @property
+    def white_shape(self) -> torch.Size:
+        return self.base_dist.event_shape
+
+    def from_white(self, white: Tensor) -> Tensor:
+        return super().from_white(white).select(-self.grid.ndim - 1, 0)
+
+    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError(
+            "a codomain flow of one channel has the density of a pair of functions only: call "
+            "pair_log_prob(u, partner). For Pyro's NUTS and SVI, use opflow.whiten(model)"
+        )
+
+    def pair_log_prob(self, first: Any, second: Any) -> Tensor:
+        """The exact joint log density of two functions."""
+        pair = torch.broadcast_tensors(self._function(first), self._function(second))
+        pair = torch.stack(pair, -self.grid.ndim - 1).to(self.device, self.dtype)
+        return self._density(*self.flow.pull(pair))
+
+    def log_prob_at(self, white: Tensor) -> Tensor:
+        return self._density(white, self.flow.pull(self.flow.push(white))[1])
 
 
 def _same_ends(ours: tuple, theirs: tuple) -> bool:
@@ -139,16 +185,12 @@ def _same_ends(ours: tuple, theirs: tuple) -> bool:
     )
 
 
-def assemble(latent: MaternGP, layers: Sequence[Layer], report: FitReport | None) -> OpFlow:
-    """The frozen prior whose flow whitens `latent` and then applies `layers`."""
-    whiten = Whiten(latent.factor, len(latent.channels or [0]))
-    transform = OpFlowTransform(latent.event_shape, [whiten, *layers])
-    return OpFlow(latent, transform.to(latent.loc).requires_grad_(False), report)
-
-
 def load(path: str | PathLike) -> OpFlow:
     """Read a prior that `OpFlow.save` wrote, onto the CPU. No code in the file is run."""
-    contents = storage.read(path)
-    latent = MaternGP(contents["grid"], **contents["latent"], dtype=contents["dtype"])
-    report = contents["report"] and FitReport(**contents["report"])
-    return assemble(latent, contents["layers"], report)
+    saved = storage.read(path)
+    latent = MaternGP(saved["grid"], **saved["latent"], dtype=saved["dtype"])
+    report = saved["report"] and FitReport(**saved["report"])
+    kernels = [Kernel(**kernel) for kernel in saved["detail"]["kernels"]]
+    detail = Detail(saved["grid"], kernels, saved["detail"]["scale"])
+    kind = PairedOpFlow if saved["paired"] else OpFlow
+    return kind.assemble(latent, saved["layers"], saved["whitens"], report, detail)

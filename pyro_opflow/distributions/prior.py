@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from pyro.distributions import MultivariateNormal
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
+from pyro_opflow.domain.detail import Detail
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import is_mapped, stencil
 from pyro_opflow.domain.labels import Channels, on_grid
 
-MAX_VALUES = 4096  # Covariances are dense: memory grows with its square, and time with its cube.
+MAX_VALUES = 2**16
+MAX_DENSE = 4096  # For a dense covariance, memory grows with the square, and time with the cube.
 
 
 class FunctionPrior:
@@ -24,9 +27,15 @@ class FunctionPrior:
     device: torch.device
     batch_shape: torch.Size
     event_shape: torch.Size
+    detail: Detail
+
+    @property
+    def white_shape(self) -> torch.Size:
+        """Of the noise that one function is made from."""
+        return self.event_shape
 
     def from_white(self, white: Tensor) -> Tensor:
-        """The function that standard normal noise of the same shape stands for."""
+        """The function that standard normal noise stands for."""
         raise NotImplementedError
 
     def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -34,7 +43,7 @@ class FunctionPrior:
         raise NotImplementedError
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        shape = (*sample_shape, *self.batch_shape, *self.event_shape)
+        shape = (*sample_shape, *self.batch_shape, *self.white_shape)
         return self.from_white(torch.randn(shape, dtype=self.dtype, device=self.device))
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
@@ -46,8 +55,14 @@ class FunctionPrior:
         value = self._function(value).to(self.device, self.dtype)
         if self._validate_args:  # type: ignore[attr-defined]
             self._validate_sample(value)  # type: ignore[attr-defined]
-        white, log_det = self.to_white(value)
-        density = log_det + white_log_prob(white, len(self.event_shape))
+        return self._density(*self.to_white(value))
+
+    def log_prob_at(self, white: Tensor) -> Tensor:
+        """That of ``from_white(white)``, without the rounding of the way back."""
+        return self._density(white, self.to_white(self.from_white(white))[1])
+
+    def _density(self, white: Tensor, log_det: Tensor) -> Tensor:
+        density = log_det + white_log_prob(white, len(self.white_shape))
         return density.expand(torch.broadcast_shapes(density.shape, self.batch_shape))
 
     def at(self, u: Any, x: Any, index: Any = None) -> Tensor:
@@ -70,6 +85,23 @@ class FunctionPrior:
             flat = flat.movedim(plate, -2).flatten(-2)
         around = flat.gather(-1, corners.flatten().expand(*flat.shape[:-1], -1))
         return (around.unflatten(-1, corners.shape) * weights.to(flat.dtype)).sum(-2)
+
+    def residual(self, x: Any) -> MultivariateNormal:
+        """The Gaussian distribution of what `at` misses of a function at the points `x`.
+
+        It is nothing at grid points, and correlated between close points. Its event shape is
+        ``(m,)``, and its last batch dimension counts any channels.
+        """
+        corners, weights = stencil(self.grid, x, self.device)
+        check_dense(corners.shape[1], "residual takes", "points")
+        channels = range(len(self.channels or [0]))
+        covariance = torch.stack([self.detail.missed(c, corners, weights) for c in channels], -3)
+        # Repeated points and grid points would make it singular.
+        size = self.detail.scale.to(covariance).square().amax(-1, keepdim=True)
+        jitter = 1e-6 * covariance.diagonal(0, -2, -1) + 1e-13 * size
+        tril = torch.linalg.cholesky(covariance + jitter.diag_embed()).to(self.dtype)
+        tril = tril if self.channels else tril[..., 0, :, :]
+        return MultivariateNormal(tril.new_zeros(tril.shape[-1]), scale_tril=tril)
 
     def _function(self, values: Any) -> Tensor:
         values = as_floats(on_grid(values, self.grid, self.channels), "a function")
@@ -95,6 +127,11 @@ def check_size(count: int) -> None:
         raise ValueError(
             f"a function has {count:,} values, and the limit is {MAX_VALUES:,}: use a coarser grid"
         )
+
+
+def check_dense(count: int, job: str, what: str = "values a function") -> None:
+    if count > MAX_DENSE:
+        raise ValueError(f"{job} at most {MAX_DENSE:,} {what}, not {count:,}")
 
 
 def _checked_index(index: Any, points: int, functions: int) -> Tensor:

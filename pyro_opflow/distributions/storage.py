@@ -20,28 +20,31 @@ from torch import Tensor, nn
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.flow.conditioners import LevelConditioner, Unconditional
 from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.factor import DenseFactor
-from pyro_opflow.flow.layers import Colour, Confine, Rescale
+from pyro_opflow.flow.factor import DenseFactor, SparseFactor
+from pyro_opflow.flow.fourier import FourierOperator
+from pyro_opflow.flow.layers import ActNorm, Colour, Confine, Rescale
 from pyro_opflow.flow.operator import NeuralOperator
+from pyro_opflow.flow.partitions import ChannelHalves, Checkerboard, OperatorConditioner
 from pyro_opflow.flow.warp import Warp
 from pyro_opflow.seeding import seeded
 
-FORMAT, VERSION = "pyro_opflow prior", 1
+VERSION = 1
 MODULES = {
     module.__name__: module
     for module in (
-        *(Colour, Confine, Coupling, Rescale, Warp),
-        *(DenseFactor, LevelConditioner, NeuralOperator, Unconditional),
+        *(ActNorm, Colour, Confine, Coupling, Rescale, Warp, DenseFactor, SparseFactor),
+        *(LevelConditioner, NeuralOperator, Unconditional),
+        *(OperatorConditioner, FourierOperator, Checkerboard, ChannelHalves),
     )
 }
 DTYPES = {str(dtype): dtype for dtype in (torch.float32, torch.float64)}
 
 
-def write(path: str | os.PathLike, contents: dict[str, Any]) -> None:
+def write(path: str | os.PathLike, contents: dict[str, Any], kind: str = "prior") -> None:
     tensors: dict[str, Tensor] = {}
     description = json.dumps(_describe(contents, tensors))
     metadata = {
-        "format": FORMAT,
+        "format": f"pyro_opflow {kind}",
         "version": str(VERSION),
         "description": description,
         "sha256": _digest(description, tensors),
@@ -60,16 +63,16 @@ def write(path: str | os.PathLike, contents: dict[str, Any]) -> None:
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike) -> dict[str, Any]:
+def read(path: str | os.PathLike, kind: str = "prior") -> dict[str, Any]:
     Path(path).open("rb").close()  # Python names a missing or unreadable file better.
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is damaged, or is not a saved prior: {error}") from None
-    if metadata.get("format") != FORMAT:
-        raise ValueError(f"{path} is not a prior saved by pyro_opflow")
+        raise ValueError(f"{path} is damaged, or is not a saved {kind}: {error}") from None
+    if metadata.get("format") != f"pyro_opflow {kind}":
+        raise ValueError(f"{path} is not a {kind} saved by pyro_opflow")
     if metadata.get("version") != str(VERSION):
         raise ValueError(
             f"{path} has format version {metadata.get('version')}, and this release reads "
@@ -81,7 +84,7 @@ def read(path: str | os.PathLike) -> dict[str, Any]:
         with seeded(0):  # Constructors draw initial weights.
             return _build(json.loads(metadata["description"]), tensors)
     except (LookupError, TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"{path} describes no prior that this release knows: {error!r}") from None
+        raise ValueError(f"{path} describes no {kind} that this release knows: {error!r}") from None
 
 
 def _digest(description: str, tensors: dict[str, Tensor]) -> str:
@@ -100,7 +103,10 @@ def _describe(item: Any, tensors: dict[str, Tensor]) -> Any:
         return {"tensor": name}
     if isinstance(item, nn.Module):
         if MODULES.get(type(item).__name__) is not type(item):
-            raise TypeError(f"a flow that holds a {type(item).__name__} cannot be saved")
+            raise TypeError(
+                f"a flow that holds a {type(item).__name__} cannot be saved, as loading runs no "
+                "code: keep its transform's state_dict"
+            )
         arguments = {name: getattr(item, name) for name in inspect.signature(type(item)).parameters}
         state = {k: v for k, v in item.state_dict().items() if k.split(".")[0] not in arguments}
         parts = [_describe(part, tensors) for part in (arguments, state)]

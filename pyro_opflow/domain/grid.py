@@ -95,6 +95,14 @@ class Grid:
         """`points`, in the unit cube, rounded so that the choice of units breaks no tie."""
         return ((self.points - self.points.amin(0)) / self.extent * 2**24).round() / 2**24
 
+    def check_even(self) -> None:
+        for name, steps in zip(self.names, (axis.diff() for axis in self.axes), strict=True):
+            if (steps / steps.mean() - 1).abs().max() > 0.01:
+                raise ValueError(
+                    f"the paper's partitions need evenly spaced points, and axis {name!r} has "
+                    "others: use the default partition"
+                )
+
     def locate(self, x: Any) -> list[Tensor]:
         """Users' points, ``(m,)`` on a line or ``(m, axes)``, as an ``(m,)`` tensor per axis."""
         if isinstance(x, pd.DataFrame) and x.shape[1] == self.ndim:

@@ -1,8 +1,10 @@
-"""The Matérn correlation."""
+"""The Matérn correlation, and the one that best explains some data."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,13 +15,14 @@ SMOOTHNESSES = (0.5, 1.5, 2.5, math.inf)
 KERNEL_POINTS = 96
 
 
-def matern(points: Tensor, lengthscale: Tensor, nu: float) -> Tensor:
-    """The correlation between all pairs of `points`, ``(..., point, axis)``.
+def matern(points: Tensor, lengthscale: Tensor, nu: float, others: Tensor | None = None) -> Tensor:
+    """The correlation between `points`, ``(..., point, axis)``, and `others` or themselves.
 
     The argument is √(2ν)·r, with r the Euclidean distance in units of `lengthscale`, which is
     ``(..., axis)``. An infinite `nu` gives the squared exponential.
     """
-    offsets = (points[..., None, :] - points[..., None, :, :]).square()
+    others = points if others is None else others
+    offsets = (points[..., None, :] - others[..., None, :, :]).square()
     squared = torch.einsum("...ija,...a->...ij", offsets, lengthscale.to(points) ** -2)
     if nu == math.inf:
         return torch.exp(-squared / 2)
@@ -29,27 +32,50 @@ def matern(points: Tensor, lengthscale: Tensor, nu: float) -> Tensor:
     return polynomial * torch.exp(-r)
 
 
-def likeliest_matern(correlation: Tensor, points: Tensor) -> Callable[[Tensor], Tensor]:
-    """The kernel, with a nugget, that best explains `correlation`. `points` run coarse to fine."""
-    # The coarsest points show the range, and a patch of neighbours shows the smoothness.
-    patch = (points - points[0]).norm(dim=1).argsort()[:KERNEL_POINTS]
-    subset = torch.cat([torch.arange(len(patch)).to(patch), patch]).unique()
-    seen, near = correlation[subset][:, subset].cpu(), points[subset].cpu()
+@dataclass(frozen=True)
+class Kernel:
+    """A Matérn correlation in the unit cube, plus white noise with `nugget` times its variance."""
 
-    def kernel(logs: Tensor, nu: float, points: Tensor) -> Tensor:
-        nugget, eye = logs[-1].exp(), torch.eye(len(points)).to(points)
-        return (matern(points, logs[:-1].exp(), nu) + nugget * eye) / (1 + nugget)
+    lengthscale: Tensor
+    nu: float
+    nugget: Tensor
 
-    def loss(logs: Tensor, nu: float) -> Tensor:
-        tril = torch.linalg.cholesky(kernel(logs, nu, near))
-        value = torch.cholesky_solve(seen, tril).trace() / 2 + tril.diagonal().log().sum()
-        return value / len(seen)
+    def __call__(self, points: Tensor) -> Tensor:
+        nugget, eye = self.nugget.to(points), torch.eye(points.shape[-2]).to(points)
+        return (matern(points, self.lengthscale, self.nu) + nugget * eye) / (1 + nugget)
 
-    axes = points.shape[1]
-    start, bounds = [math.log(0.2)] * axes + [-6.0], [(-8.0, 3.0)] * axes + [(-20.0, 5.0)]
+    @classmethod
+    def fit(cls, values: Tensor, points: Tensor, noise: Tensor | float = 0.0) -> Kernel:
+        """The likeliest for ``(function, point)`` values, once white `noise` is added to them."""
+        # Points far apart show the range, and a patch of neighbours shows the smoothness.
+        values, points = values[:: max(1, len(values) // 8000)], points.cpu()
+        spread = torch.from_numpy(np.random.default_rng(0).permutation(len(points)))
+        patch = (points - points.mean(0)).norm(dim=1).argsort()
+        subset = torch.cat([spread[:KERNEL_POINTS], patch[:KERNEL_POINTS]]).unique()
+        seen = values[:, subset].double().T.cov().cpu()
+        seen = seen + (float(noise) ** 2 + 1e-30) * torch.eye(len(seen))
+        seen = seen / seen.diagonal().outer(seen.diagonal()).sqrt()
+
+        def loss(logs: Tensor, nu: float) -> Tensor:
+            tril = torch.linalg.cholesky(cls(logs[:-1].exp(), nu, logs[-1].exp())(points[subset]))
+            value = torch.cholesky_solve(seen, tril).trace() / 2 + tril.diagonal().log().sum()
+            return value / len(seen)
+
+        logs, nu = likeliest(loss, points.shape[1], [-6.0], [(-20.0, 5.0)])
+        return cls(logs[:-1].exp(), nu, logs[-1].exp())
+
+
+def likeliest(
+    loss: Callable[[Tensor, float], Tensor],
+    axes: int,
+    start: list[float],
+    bounds: list[tuple[float, float]],
+) -> tuple[Tensor, float]:
+    """The arguments of the least `loss`: log length scales and then the caller's own; and ν."""
+    start, bounds = [math.log(0.2)] * axes + start, [(-8.0, 3.0)] * axes + bounds
     fits = {nu: minimise(loss, start, bounds, nu) for nu in SMOOTHNESSES}
     nu = min(fits, key=lambda nu: fits[nu][0])
-    return partial(kernel, fits[nu][1].to(points), nu)
+    return fits[nu][1], nu
 
 
 def minimise(

@@ -1,25 +1,68 @@
-"""The coarse-to-fine order of a function's values."""
+"""The coarse-to-fine order of a function's values, and their neighbours in it."""
 
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
+from pyro_opflow.domain.grid import Grid
+
 FIRST_EDGES = 0, 1, 2, 3, 4, 6, 8, 12
 
 
-def coarse_to_fine(points: Tensor) -> Tensor:
-    """An order that starts at the centre, and takes next the point farthest from those taken."""
+def coarse_to_fine(grid: Grid, channels: int, count: int) -> Tensor:
+    """The first `count` values, with each point's channels together.
+
+    The order starts at the centre, and takes next the point farthest from those taken.
+    """
+    chosen = _interlaced(grid).argsort()[: -(-count // channels)].sort().values
+    points = grid.unit_points[chosen]
     order = [int((points - points.mean(0)).norm(dim=1).argmin())]
     distance = torch.full_like(points[:, 0], torch.inf)
     for _ in range(len(points) - 1):
         distance = distance.minimum((points - points[order[-1]]).norm(dim=1))
         distance[order[-1]] = -1
         order.append(int(distance.argmax()))
-    return torch.tensor(order, device=points.device)
+    starts = torch.arange(channels, device="cpu") * grid.size
+    return (chosen[order, None] + starts).flatten()[:count]
+
+
+def staged(grid: Grid, channels: int, first: Tensor) -> tuple[Tensor, list[int]]:
+    """All values: `first`, then the rest in stages; and where each stage starts and stops.
+
+    A stage's values lie so far apart that, given the earlier ones, they are nearly independent.
+    """
+    key, parts = _interlaced(grid), 2 ** max(grid.ndim, 2)  # Stages to each doubling.
+    least = key.kthvalue(len(first) // (4 * channels) + 2).values
+    mantissa, exponent = key.maximum(least).double().frexp()
+    stage = parts * exponent + (2 * parts * mantissa).long()
+    stage = (stage * channels + torch.arange(channels, device="cpu")[:, None]).flatten()
+    stages, rest = stage.index_fill(0, first.cpu(), -1).sort(stable=True)
+    edges = stages.unique(return_counts=True)[1].cumsum(0)
+    return torch.cat([first, rest[len(first) :].to(first)]), edges.tolist()
 
 
 def levels(size: int) -> list[slice]:
     """Runs of 1, 1, 1, 1, 2, 2, 4, 4, 16, 32, ... positions. The last takes in a remainder."""
     edges = *FIRST_EDGES, *(2**power for power in range(4, size.bit_length()))
     return [slice(*pair) for pair in pairwise([*(e for e in edges if 1.25 * e <= size), size])]
+
+
+def nearest(source: Tensor, target: Tensor, count: int) -> Tensor:
+    """For each `target`, its `count` nearest `source` points; -1 where there are too few."""
+    from scipy.spatial import KDTree  # Slow to import.
+
+    tree = KDTree(source.numpy(force=True))
+    index = torch.from_numpy(tree.query(target.numpy(force=True), range(1, count + 1))[1])
+    return index.where(index < len(source), -1).to(source.device)
+
+
+def _interlaced(grid: Grid) -> Tensor:
+    """Each point's key in a Bayer dither: those that share their first digits form a lattice."""
+    index = torch.stack(torch.unravel_index(torch.arange(grid.size, device="cpu"), grid.shape))
+    key = torch.zeros_like(index[0])
+    for bit in range((max(grid.shape) - 1).bit_length()):
+        digits = index >> bit & 1
+        for digit in digits.sum(0) % 2, *digits[1:]:
+            key = 2 * key + digit
+    return key

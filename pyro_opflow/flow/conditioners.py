@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pyro_opflow.flow.bijections import knob_count
-from pyro_opflow.flow.factor import DenseFactor
+from pyro_opflow.flow.factor import Factor
 from pyro_opflow.flow.operator import NeuralOperator
 
 SOURCE_FEATURES = TARGET_FEATURES = 3
@@ -27,13 +27,11 @@ class LevelConditioner(nn.Module):
     span: Tensor
     reach: Tensor
 
-    def __init__(self, factor: DenseFactor, span: Tensor, operator: NeuralOperator) -> None:
+    def __init__(self, factor: Factor, span: Tensor, operator: NeuralOperator) -> None:
         super().__init__()
         self.factor, self.operator = factor, operator
         self.register_buffer("span", span)
-        known = len(operator.source)
-        reach = EDGE_REACH * factor.tril[known:, known:].norm(dim=1, keepdim=True)
-        self.register_buffer("reach", reach)
+        self.register_buffer("reach", EDGE_REACH * factor.sd(len(operator.source))[:, None])
 
     def forward(self, innovations: Tensor) -> Tensor:
         known = innovations.shape[-1]

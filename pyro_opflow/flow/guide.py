@@ -4,11 +4,15 @@ The map from white noise runs level by level, as the flow does, but draws each v
 where the readings want it. What they want is worked out as if all finer levels were Gaussian.
 A weight makes up for the steering, so a poor guide costs time and never accuracy.
 
+Levels past the first thousand or so values are steered together, as one Gaussian, and only in
+the few directions that the readings see. So no matrix grows with the square of a large grid.
+
 Readings of a flattened function ``u`` have the log likelihood ``-|values - design @ u|² / 2``.
 Leading dimensions of `design` stand for separate functions.
 """
 
-from itertools import pairwise
+import copy
+from itertools import pairwise, takewhile
 from typing import Any
 
 import torch
@@ -22,22 +26,34 @@ from pyro_opflow.flow.unwarp import unwarp
 from pyro_opflow.flow.warp import Warp
 
 MIN_PRECISION = 1e-6
+MAX_HEAD = 1280
 INVERSE_ROUNDS = 12
 PIECES, REACH = 5, 3.5
 
 
 class GaussianPosterior:
-    """Of the innovations, in their order, under the flow's Gaussian alone.
+    """Of the innovations under the flow's Gaussian alone: the `head`, then the rest in `basis`.
 
+    :param flow: From white noise to data.
     :param design: With `values`, readings of the Gaussian itself; `of` takes any.
+    :param basis: Another posterior's, if their aims are to be compared.
     :ivar aim: ``(..., 2, innovation)``: each one's mean, and the log precision that readings add.
     """
 
     @torch.no_grad()
-    def __init__(self, transform: OpFlowTransform, design: Tensor, values: Tensor) -> None:
-        colour, units, *_ = _after_couplings(transform)
-        self.transform, self.factor, self.design = transform, colour.factor, design
-        rows = (design * units.scale)[..., self.factor.order] @ self.factor.tril.double()
+    def __init__(
+        self, flow: OpFlowTransform, design: Tensor, values: Tensor, basis: Tensor | None = None
+    ) -> None:
+        couplings, (colour, units, *_) = _split(flow)
+        self.flow, self.design, self.dtype = flow, design, units.loc.dtype
+        self.couplings = [c for c in couplings if _end(c) <= MAX_HEAD]
+        self.head = _end(self.couplings[-1]) if self.couplings else 0
+        everything = torch.arange(design.shape[-1], device=design.device)
+        self.order = colour.factor.order if self.head else everything
+        rows = copy.deepcopy(colour).double().transposed(design * units.scale)[..., self.order]
+        rows, rest = rows.tensor_split([self.head], -1)
+        self.basis = torch.linalg.qr(rest.mT).Q if basis is None else basis
+        rows = torch.cat([rows, rest @ self.basis], -1)
         precision = rows.mT @ rows
         precision.diagonal(0, -2, -1).mul_(1 + 1e-14).add_(1)
         # Lower triangular, so that row i is the distribution of value i given the earlier ones.
@@ -45,79 +61,92 @@ class GaussianPosterior:
         added = (self.root.diagonal(0, -2, -1).square() - 1).clamp(min=MIN_PRECISION)
         pull = rows.mT @ (values - design @ units.loc.double())[..., None]
         mean = _solve(self.root, torch.linalg.solve_triangular(self.root.mT, pull, upper=True))
-        self.aim = torch.stack([mean[..., 0], added.log()], -2).to(self.factor.tril)
+        self.aim = torch.stack([mean[..., 0], added.log()], -2).to(self.dtype)
 
     @classmethod
     @torch.no_grad()
-    def of(cls, transform: OpFlowTransform, design: Tensor, values: Tensor) -> "GaussianPosterior":
-        colour, units, *rest = _after_couplings(transform)
+    def of(
+        cls, flow: OpFlowTransform, design: Tensor, values: Tensor, basis: Tensor | None = None
+    ) -> "GaussianPosterior":
+        colour, units, *rest = _split(flow)[1]
         if any(isinstance(layer, Warp) for layer in rest):
-            root = units.scale[:, None] * colour.factor.tril[colour.factor.rank].double()
-            warp = nn.Sequential(*rest)
-            design, values = unwarp(design, values, units.loc.double(), root, warp)
-        return cls(transform, design, values)
+            precise, scale = copy.deepcopy(colour).double(), units.scale.double()
+
+            def root(index: Tensor) -> Tensor:
+                rows = scale.new_zeros(*index.shape, len(scale))
+                return precise.transposed(rows.scatter(-1, index[..., None], scale[index, None]))
+
+            design, values = unwarp(design, values, units.loc.double(), root, nn.Sequential(*rest))
+        return cls(flow, design, values, basis)
 
 
 class Guide:
     """Maps white noise to functions near a posterior. Each call may bring its own `aim`."""
 
     def __init__(self, gaussian: GaussianPosterior) -> None:
-        layers: list[Any] = list(gaussian.transform.layers)[1:]
-        couplings = {len(c.source): c for c in layers if isinstance(c, Coupling)}
-        self.shape, self.tail = gaussian.transform.shape, layers[len(couplings) :]
-        self.order, self.rank = gaussian.factor.order, gaussian.factor.rank
-        ends = {len(c.source) + len(c.target) for c in couplings.values()}
-        edges = list(pairwise(sorted({0, len(self.order), *couplings, *ends})))
-        self.sizes = [stop - start for start, stop in edges]
+        couplings = {len(coupling.source): coupling for coupling in gaussian.couplings}
+        self.shape, self.tail = gaussian.flow.shape, list(gaussian.flow.layers)[len(couplings) :]
+        self.order, self.rank = gaussian.order, gaussian.order.argsort()
+        self.head, self.basis = gaussian.head, _cast(gaussian.basis, gaussian.dtype)
+        edges = sorted({0, gaussian.aim.shape[-1], *couplings, *map(_end, couplings.values())})
+        self.sizes = [stop - start for start, stop in pairwise(edges)]
         self.levels: list[_GaussianLevel | _CoupledLevel] = []
-        for start, stop in edges:
+        for start, stop in pairwise(edges):
             coarser, own = gaussian.root[..., start:stop, :stop].tensor_split([start], -1)
-            rows = coarser, own, gaussian.factor.tril.dtype
-            coupling = couplings.get(start)
+            rows, coupling = (coarser, own, gaussian.dtype), couplings.get(start)
             self.levels.append(
                 _CoupledLevel(coupling, *rows) if coupling else _GaussianLevel(*rows)
             )
 
     @staticmethod
-    def suits(transform: OpFlowTransform) -> bool:
+    def suits(flow: OpFlowTransform) -> bool:
         """Whether the flow is couplings from coarse to fine, and then a Gaussian."""
-        layers: list[Any] = list(transform.layers)[1:]
-        count = sum(isinstance(layer, Coupling) for layer in layers)
-        if [type(layer) for layer in layers[count : count + 2]] != [Colour, Rescale]:
+        couplings, rest = _split(flow)
+        if [type(layer) for layer in rest[:2]] != [Colour, Rescale]:
             return False
-        order, stop = layers[count].factor.order, 0
-        for coupling in layers[:count]:
-            places = torch.cat([coupling.source, coupling.target])
+        order, stop = rest[0].factor.order, 0
+        for coupling in couplings:
             if order is None or len(coupling.source) < stop:
                 return False
-            if not torch.equal(places, order[: (stop := len(places))]):
+            places, stop = torch.cat([coupling.source, coupling.target]), _end(coupling)
+            if not torch.equal(places, order[:stop]):
                 return False
-        return order is not None
+        return True
 
     def __call__(self, white: Tensor, aim: Tensor) -> tuple[Tensor, Tensor]:
         """A function, and the log of the prior's density over the guide's there."""
-        innovations, noise, width = self._run(white, aim, undo=False)
-        values = innovations.gather(-1, self.rank.expand(innovations.shape))
+        seen, rest = self._split(white)
+        innovations, noise, width = self._run(seen, aim, undo=False)
+        values = self._join(innovations, seen, rest)
         for layer in self.tail:
             values = layer(values)
-        own = white.flatten(-len(self.shape))
-        terms = width.log().sum(-1) + (own.square() - noise.square()).sum(-1) / 2
+        terms = width.log().sum(-1) + (seen.square() - noise.square()).sum(-1) / 2
         return values.reshape(white.shape), terms
 
-    def plain(self, white: Tensor, aim: Tensor) -> Tensor:
+    def plain(self, white: Tensor, aim: Tensor, undo: bool = False) -> Tensor:
         """The noise for which the flow itself gives the same function."""
-        return self._run(white, aim, undo=False)[1][..., self.rank].reshape(white.shape)
+        seen, rest = self._split(white)
+        return self._join(self._run(seen, aim, undo)[1], seen, rest).reshape(white.shape)
 
     def inverse(self, plain: Tensor, aim: Tensor) -> Tensor:
         """The inverse of `plain`."""
-        return self._run(plain, aim, undo=True)[1][..., self.rank].reshape(plain.shape)
+        return self.plain(plain, aim, undo=True)
+
+    def _split(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The coordinates that are steered, and the noise after the head."""
+        flat = noise.flatten(-len(self.shape))
+        head, rest = flat.gather(-1, self.order.expand(flat.shape)).tensor_split([self.head], -1)
+        return torch.cat([head, _times(self.basis.mT, rest)], -1), rest
+
+    def _join(self, steered: Tensor, seen: Tensor, rest: Tensor) -> Tensor:
+        rest = rest + _times(self.basis, (steered - seen)[..., self.head :])
+        flat = torch.cat([steered[..., : self.head], rest], -1)
+        return flat.gather(-1, self.rank.expand(flat.shape))
 
     def _run(self, noise: Tensor, aim: Tensor, undo: bool) -> tuple[Tensor, Tensor, Tensor]:
-        flat = noise.flatten(-len(self.shape))
-        flat, mean = flat.gather(-1, self.order.expand(flat.shape)), aim[..., 0, :]
-        precision = aim[..., 1, :].clamp(-20, 60).exp()
-        parts = (part.split(self.sizes, -1) for part in (flat, mean, precision))
-        known, others, widths = flat[..., :0], [], []
+        mean, precision = aim[..., 0, :], aim[..., 1, :].clamp(-20, 60).exp()
+        parts = (part.split(self.sizes, -1) for part in (noise, mean, precision))
+        known, others, widths = noise[..., :0], [], []
         for level, own, *wanted in zip(self.levels, *parts, strict=True):
             off = known - mean[..., : known.shape[-1]]
             innovations, other, width = (level.undo if undo else level.draw)(
@@ -225,8 +254,14 @@ def _through_spline(bend: Bend, reading: Tensor, error: Tensor) -> tuple[Tensor,
     return mean, (weights * (variance + (centre - mean) ** 2)).sum(0).sqrt()
 
 
-def _after_couplings(transform: OpFlowTransform) -> list[Any]:
-    return [layer for layer in list(transform.layers)[1:] if not isinstance(layer, Coupling)]
+def _split(flow: OpFlowTransform) -> tuple[list[Any], list[Any]]:
+    """The couplings that the flow starts with, and its other layers."""
+    couplings = list(takewhile(lambda layer: isinstance(layer, Coupling), flow.layers))
+    return couplings, list(flow.layers)[len(couplings) :]
+
+
+def _end(coupling: Coupling) -> int:
+    return len(coupling.source) + len(coupling.target)
 
 
 def _solve(tril: Tensor, right: Tensor) -> Tensor:

@@ -1,8 +1,4 @@
-"""The layers that hold no network.
-
-A layer maps flattened functions, ``(..., channels * points)``. `forward` runs from latent to
-data. `inverse` runs back, and also returns its own log-determinant.
-"""
+"""The layers that hold no network. Each maps flattened functions, ``(..., channels * points)``."""
 
 import math
 
@@ -10,46 +6,76 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from pyro_opflow.flow.factor import DenseFactor
+from pyro_opflow.flow.factor import Factor
 
 EDGE = 0.05  # Data on a limit count as lying this many `softness` inside it.
 
 
 class Layer(nn.Module):
+    """An invertible map of flattened functions."""
+
     def forward(self, x: Tensor) -> Tensor:
+        """From latent to data."""
         raise NotImplementedError
 
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """From data to latent, and the log-determinant of that."""
         raise NotImplementedError
-
-
-class Whiten(Layer):
-    """Turns each channel of a latent Gaussian process into white noise."""
-
-    def __init__(self, factor: DenseFactor, channels: int) -> None:
-        super().__init__()
-        self.factor, self.channels = factor, channels
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.factor.whiten(x.unflatten(-1, (self.channels, -1))).flatten(-2)
-
-    def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        x = self.factor.colour(y.unflatten(-1, (self.channels, -1))).flatten(-2)
-        return x, self.channels * self.factor.log_det()
 
 
 class Colour(Layer):
-    """Gives white noise the covariance of `factor`."""
+    """Gives white noise the covariance of `factor`, which spans one channel or all."""
 
-    def __init__(self, factor: DenseFactor) -> None:
+    def __init__(self, factor: Factor) -> None:
         super().__init__()
         self.factor = factor
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.factor.colour(x)
+        return self.factor.colour(self._parts(x)).flatten(-2)
 
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        return self.factor.whiten(y), -self.factor.log_det()
+        parts = self._parts(y)
+        return self.factor.whiten(parts).flatten(-2), -parts.shape[-2] * self.factor.log_det()
+
+    def transposed(self, slopes: Tensor) -> Tensor:
+        return self.factor.transposed(self._parts(slopes)).flatten(-2)
+
+    def _parts(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (x.shape[-1] // self.factor.size, self.factor.size))
+
+
+class Whiten(Layer):
+    """Undoes `Colour`: turns a latent Gaussian process into white noise."""
+
+    def __init__(self, factor: Factor) -> None:
+        super().__init__()
+        self.colour = Colour(factor)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.colour.inverse(x)[0]
+
+    def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        factor = self.colour.factor
+        return self.colour(y), y.shape[-1] // factor.size * factor.log_det()
+
+
+class ActNorm(Layer):
+    """A learned shift and scale for each channel. It starts as the identity."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+        self.shift = nn.Parameter(torch.zeros(channels, 1))
+        self.log_scale = nn.Parameter(torch.zeros(channels, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.unflatten(-1, (self.channels, -1))
+        return (self.shift + x * self.log_scale.exp()).flatten(-2)
+
+    def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        y = y.unflatten(-1, (self.channels, -1))
+        x = (y - self.shift) / self.log_scale.exp()
+        return x.flatten(-2), -y.shape[-1] * self.log_scale.sum()
 
 
 class Rescale(Layer):

@@ -1,10 +1,12 @@
-"""The neural operator that drives a coupling."""
+"""The neural operator that drives the default flow's couplings."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, silu
+
+from pyro_opflow.domain.ordering import nearest
 
 SPECTRAL_GAIN = 0.3  # Its many weights fit noise, so the local path is let learn first.
 
@@ -81,9 +83,10 @@ def _cosines(sites: Tensor, modes: int) -> Tensor:
 
 def _nearest(source: Tensor, target: Tensor, count: int) -> Tensor:
     """Each target's nearest sources, by channel (its own first) and then by direction."""
-    offsets = source[:, 1:] - target[:, None, 1:]
-    foreign = source[:, 0] != target[:, :1]
-    distance = offsets.norm(dim=-1) * (1 + foreign)
-    nearest = distance.argsort(dim=1, stable=True)[:, :count]
-    direction = (offsets[..., 0] + 2 * foreign).gather(1, nearest)
-    return nearest.gather(1, direction.argsort(dim=1, stable=True))
+    channels = len(source[:, 0].unique())
+    near = nearest(source[:, 1:], target[:, 1:], min(4 * count * channels, len(source)))
+    near = near.sort(1).values  # Ties go to the coarser point.
+    offsets, foreign = source[near, 1:] - target[:, None, 1:], source[near, 0] != target[:, :1]
+    chosen = (offsets.norm(dim=-1) * (1 + foreign)).argsort(dim=1, stable=True)[:, :count]
+    direction = (offsets[..., 0] + 2 * foreign).gather(1, chosen)
+    return near.gather(1, chosen.gather(1, direction.argsort(dim=1, stable=True)))

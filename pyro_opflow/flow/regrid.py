@@ -1,89 +1,177 @@
-"""The default flow on another grid.
+"""A flow on another grid.
 
-Couplings act on the Gaussian's innovations, so they carry over as they are. Only the Gaussian is
-rebuilt, by kriging, in an order that starts with the points nearest to the trained ones.
+The default flow's couplings act on the Gaussian's innovations, so they carry over as they are.
+Only the Gaussian is rebuilt, in an order that starts with the points nearest to the trained ones.
+The paper's couplings keep their operators, and get new masks.
 """
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from pyro_opflow.domain.detail import Detail, off_grid
 from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.kernels import likeliest_matern
-from pyro_opflow.domain.ordering import coarse_to_fine
+from pyro_opflow.domain.interpolation import stencil
+from pyro_opflow.domain.ordering import nearest, staged
 from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.factor import DenseFactor
-from pyro_opflow.flow.layers import Colour, Confine, Layer, Rescale
+from pyro_opflow.flow.factor import (
+    POINTS_AT_ONCE,
+    DenseFactor,
+    Factor,
+    SparseFactor,
+    conditionals,
+    neighbour_count,
+)
+from pyro_opflow.flow.layers import ActNorm, Colour, Confine, Layer, Rescale
+from pyro_opflow.flow.partitions import OperatorConditioner, operator_coupling
 from pyro_opflow.flow.warp import Warp
+from pyro_opflow.seeding import seeded
 
-SAME_POINT = 1e-6
+JITTER = 1e-10
+DETAIL_NUMBERS, MIN_DRAWS, MAX_DRAWS = 2**22, 256, 2048
 
 
-def regrid(layers: Sequence[Any], old: Grid, new: Grid, interpolate: Tensor) -> list[Layer]:
-    """`layers` run from white noise to data. `interpolate` is ``(old point, new point)``."""
-    factor: Any = next(layer.factor for layer in layers if isinstance(layer, Colour))
-    points, others = old.unit_points.to(interpolate), new.unit_points.to(interpolate)
-
-    def moved(values: Tensor) -> Tensor:
-        return (values.double().view(-1, old.size) @ interpolate).flatten()
-
-    root = factor.tril.double()[factor.rank]
-    gain, residual = _kriging(root @ root.T, points, others, moved(root.norm(dim=1)))
-    covariance = (root := gain @ root) @ root.T + residual
-
-    # Each trained value goes to the nearest new point, until two would meet at one.
-    starts = torch.arange(len(gain) // new.size, device=gain.device)[:, None] * new.size
-    place = (starts + torch.cdist(points, others).argmin(1)).flatten()
-    fine = (starts + coarse_to_fine(others)).T.flatten()
-    placed = _until_repeat(place[factor.order].tolist())
-    order = torch.tensor([*(placed | dict.fromkeys(fine.tolist()))], device=gain.device)
-    tril = torch.linalg.cholesky(
-        covariance[order][:, order] + 1e-10 * covariance.diag()[order].diag()
-    )
-
+def regrid(layers: Sequence[Any], old: Grid, new: Grid) -> list[Layer]:
+    """Copies of `layers`, on the CPU and in float64."""
+    layers, move = [copy.deepcopy(layer).cpu().double() for layer in layers], _Move(old, new)
+    factor = next((layer.factor for layer in layers if isinstance(layer, Colour)), None)
+    gaussian = _Gaussian(factor, move) if factor else None
     result: list[Layer] = []
     for layer in layers:
-        if isinstance(layer, Colour):
-            result.append(Colour(DenseFactor(tril, order)))
-        elif isinstance(layer, Rescale):
-            result.append(Rescale(moved(layer.loc), moved(layer.scale)))
-        elif isinstance(layer, Confine):
-            result.append(Confine(layer.low, layer.high, moved(layer.softness)))
-        elif isinstance(layer, Warp):
-            result.append(layer)
-        elif factor.rank[layer.target].max() < len(placed):
-            result.append(Coupling(place[layer.source], place[layer.target], layer.conditioner))
+        match layer:
+            case Rescale():
+                result.append(Rescale(move(layer.loc), move(layer.scale)))
+            case Confine():
+                result.append(Confine(layer.low, layer.high, move(layer.softness)))
+            case ActNorm() | Warp():
+                result.append(layer)
+            case Coupling(conditioner=OperatorConditioner() as own):
+                new.check_even()
+                shape = own.shape[0], *new.shape
+                result.append(operator_coupling(own.partition, own.operator, shape))
+            case Colour() if gaussian:
+                result.append(Colour(gaussian.factor()))
+            case Coupling() if gaussian:
+                source, target = (gaussian.place[part] for part in (layer.source, layer.target))
+                if (source >= 0).all() and (target >= 0).all():
+                    result.append(Coupling(source, target, layer.conditioner))
+            case _:
+                raise TypeError(f"a flow that holds a {type(layer).__name__} cannot change grid")
     return result
 
 
-def _until_repeat(items: list[int]) -> dict[int, None]:
-    seen: dict[int, None] = {}
-    for item in items:
-        if item in seen:
-            break
-        seen[item] = None
-    return seen
+def detail_draws(size: int) -> int:
+    """How many functions of `size` values to fit a `Detail` to."""
+    return min(max(DETAIL_NUMBERS // size, MIN_DRAWS), MAX_DRAWS)
 
 
-def _kriging(
-    covariance: Tensor, points: Tensor, others: Tensor, spread: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gain from values at `points` to those at `others`, and the covariance that is left.
+class _Move:
+    """Interpolates each channel from the `old` grid to the `new`."""
 
-    Each channel has its likeliest Matérn correlation. `spread` is the sd at `others`.
+    def __init__(self, old: Grid, new: Grid) -> None:
+        self.old, self.new = old, new
+        points = old.points.amin(0) + new.unit_points * old.extent
+        self.corners, self.weights = stencil(old, points, torch.device("cpu"))
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return (values.view(-1, self.old.size)[:, self.corners] * self.weights).sum(1).flatten()
+
+
+class _Gaussian:
+    """The trained Gaussian at the new points.
+
+    Each trained value claims a new point near it. The dense ones are kriged from the trained
+    Gaussian, and all later points follow their neighbours by a locally scaled kernel.
+
+    :ivar place: For each trained value that keeps its turn, its new position; else -1.
     """
-    count, order, gains, residuals = len(points), coarse_to_fine(points), [], []
-    same = (torch.cdist(others, points, p=1) < SAME_POINT).double()
-    fresh = 1 - same.sum(1, keepdim=True)
-    for number, new_sd in enumerate(spread.view(-1, len(others), 1)):
-        own = covariance[number * count :, number * count :][:count, :count]
-        sd = own.diagonal().sqrt()
-        kernel = likeliest_matern((own / sd / sd[:, None])[order][:, order], points[order])
-        joint = kernel(torch.cat([points, others]))
-        gain = torch.linalg.solve(joint[:count, :count], joint[:count, count:]).T
-        residual = joint[count:, count:] - gain @ joint[:count, count:]
-        gains.append(same + fresh * new_sd * gain / sd)
-        residuals.append(fresh * new_sd * residual * (fresh * new_sd).T)
-    return torch.block_diag(*gains), torch.block_diag(*residuals)
+
+    def __init__(self, trained: Any, move: _Move) -> None:
+        self.trained, self.move, self.old, self.new = trained, move, move.old, move.new
+        self.channels = trained.size // self.old.size
+        with seeded(0):
+            white = torch.randn(detail_draws(trained.size), trained.size, dtype=torch.float64)
+        draws = trained.colour(white)
+        self.detail, self.old_sd = Detail.of(draws, self.old), draws.std(0)
+        self.sd, self.scale = move(self.old_sd), move(self.detail.scale)
+        self.shared = ~off_grid(move.weights).repeat(self.channels)
+
+        claims, self.edges = self._claims(), getattr(trained, "edges", [trained.size])
+        unbroken = int((claims >= 0).cumprod(0).sum())
+        self.edges = [self.edges[0], *(edge for edge in self.edges[1:] if edge <= unbroken)]
+        self.first = claims[: self.edges[-1]][claims[: self.edges[-1]] >= 0]
+        self.place = claims.where(torch.arange(len(claims)) < min(unbroken, self.edges[-1]), -1)
+        self.place = self.place[trained.rank]
+        if unbroken < self.edges[0]:
+            self.edges = [len(self.first)]
+
+    def factor(self) -> Factor:
+        tril = self._head(self.first[: self.edges[0]])
+        order, edges = staged(self.new, self.channels, self.first)
+        if len(tril) == len(order):
+            return DenseFactor(tril, order)
+        channel, points = order // self.new.size, self.new.unit_points[order % self.new.size]
+        positions = torch.column_stack([10 * channel, points * self._stretch(channel)])
+
+        def correlation(index: Tensor) -> Tensor:
+            same = channel[index, None] == channel[index][:, None]
+            return same * self._correlation(channel[index[:, -1]], points[index]) + _jitter(index)
+
+        count, edges = neighbour_count(self.new.ndim, self.channels), self.edges[:-1] + edges
+        unit = SparseFactor.of(tril, positions, edges, count, correlation)
+        own, around = order[len(tril) :], order[unit.neighbours]
+        weights = unit.weights * self.sd[own, None] / self.sd[around]
+        rules = [unit.neighbours, weights, unit.spread * self.scale[own]]
+        if (kept := len(self.first) - len(tril)) and self.shared[self.first].all():
+            trained = self.trained.neighbours, self.trained.weights, self.trained.spread
+            for rule, old in zip(rules, trained, strict=True):
+                rule[:kept] = pad(old[:kept], (0, rule[0].numel() - old[0].numel()))
+        return SparseFactor(unit.head, rules[0], rules[1], rules[2], edges, order)
+
+    def _claims(self) -> Tensor:
+        """In the trained order, the nearest new position that is still free, or -1."""
+        channel, point = self.trained.order // self.old.size, self.trained.order % self.old.size
+        count = min(3**self.new.ndim, self.new.size)
+        near = nearest(self.new.unit_points, self.old.unit_points, count)
+        claims, taken = [], set()
+        for choices in (near[point] + channel[:, None] * self.new.size).tolist():
+            claims.append(next((choice for choice in choices if choice not in taken), -1))
+            taken.add(claims[-1])
+        return torch.tensor(claims)
+
+    def _head(self, values: Tensor) -> Tensor:
+        """The Cholesky factor of the new `values`, each kriged from the old ones around it."""
+        channel, points = values // self.new.size, self.new.unit_points[values % self.new.size]
+        count = min(neighbour_count(self.old.ndim), self.old.size)
+        near = nearest(self.old.unit_points, points, count)
+        sites = torch.cat([self.old.unit_points[near], points[:, None]], 1)
+        parts = zip(channel.split(POINTS_AT_ONCE), sites.split(POINTS_AT_ONCE), strict=True)
+        local = torch.cat([self._correlation(*part) for part in parts])
+        weights, spread = conditionals(local + _jitter(sites[..., 0]))
+        near, shared = near + channel[:, None] * self.old.size, self.shared[values]
+        weights = weights * self.sd[values, None] / self.old_sd[near]
+        weights[shared] = torch.eye(count, dtype=weights.dtype)[0]
+        gain = weights.new_zeros(len(values), self.trained.size).scatter(1, near, weights)
+        root = self.trained.transposed(gain)
+        covariance = root @ root.T + (~shared * spread * self.scale[values]).square().diag()
+        return torch.linalg.cholesky(covariance + 1e-13 * covariance.diag().diag())
+
+    def _correlation(self, channel: Tensor, points: Tensor) -> Tensor:
+        """Within each row of `points`, by the kernel of that row's `channel`."""
+        result = points.new_empty(*points.shape[:2], points.shape[1])
+        for number in channel.unique().tolist():
+            result[channel == number] = self.detail.correlation(number, points[channel == number])
+        return result
+
+    def _stretch(self, channel: Tensor) -> Tensor:
+        """Neighbours are nearest in the kernel's own metric, within reason."""
+        scales = torch.stack([kernel.lengthscale for kernel in self.detail.kernels])[channel]
+        return (scales.amin(1, keepdim=True) / scales).clamp(min=0.2)
+
+
+def _jitter(rows: Tensor) -> Tensor:
+    return JITTER * torch.eye(rows.shape[-1], dtype=torch.float64)

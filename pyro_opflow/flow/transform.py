@@ -1,9 +1,11 @@
 """The stack of layers as a Pyro transform."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
+import torch
 from pyro.distributions import constraints
 from pyro.distributions.torch_transform import TransformModule
 from torch import Tensor, nn
@@ -11,12 +13,14 @@ from torch.distributions import biject_to
 
 from pyro_opflow.flow.layers import Confine, Layer
 
+VALUES_AT_ONCE = 2**18
+
 
 class OpFlowTransform(TransformModule):
     """The invertible map from a latent function to data. It caches nothing.
 
     :param shape: The event shape of a function.
-    :param layers: From latent to data. The first whitens the latent Gaussian process.
+    :param layers: From latent to data.
     """
 
     bijective = True
@@ -43,21 +47,32 @@ class OpFlowTransform(TransformModule):
                 values = constraints.interval(last.low, last.high)
         return constraints.independent(values, len(self.shape))
 
-    def push(self, x: Tensor, start: int = 0) -> Tensor:
-        """`x` through the layers from `start` on."""
-        flat = x.flatten(-len(self.shape))
-        for layer in list(self.layers)[start:]:
-            flat = layer(flat)
-        return flat.reshape(x.shape)
+    def push(self, x: Tensor) -> Tensor:
+        """From latent to data, as a call does."""
+        parts = []
+        for flat in self._parts(x):
+            for layer in self.layers:
+                flat = layer(flat)
+            parts.append(flat)
+        return torch.cat(parts).reshape(x.shape)
 
-    def pull(self, y: Tensor, start: int = 0) -> tuple[Tensor, Tensor]:
+    def pull(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """The inverse of `push` and its log-determinant, in one pass."""
-        flat = y.flatten(-len(self.shape))
-        total = flat.new_zeros(flat.shape[:-1])
-        for layer in reversed(list(self.layers)[start:]):
-            flat, log_det = cast(Layer, layer).inverse(flat)
-            total = total + log_det
-        return flat.reshape(y.shape), total
+        parts, totals = [], []
+        for flat in self._parts(y):
+            total = flat.new_zeros(len(flat))
+            for layer in reversed(self.layers):
+                flat, log_det = cast(Layer, layer).inverse(flat)
+                total = total + log_det
+            parts.append(flat)
+            totals.append(total)
+        batch = y.shape[: -len(self.shape)]
+        return torch.cat(parts).reshape(y.shape), torch.cat(totals).reshape(batch)
+
+    def _parts(self, x: Tensor) -> Sequence[Tensor]:
+        """Flattened functions, a few at a time, as networks hold many numbers for each value."""
+        size = math.prod(self.shape)
+        return x.reshape(-1, size).split(max(1, VALUES_AT_ONCE // size))
 
     def _call(self, x: Tensor) -> Tensor:
         return self.push(x)

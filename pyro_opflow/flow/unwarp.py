@@ -13,12 +13,17 @@ READ_AT_ONCE = 4096
 
 
 def unwarp(
-    design: Tensor, values: Tensor, mean: Tensor, root: Tensor, warp: Callable[[Tensor], Tensor]
+    design: Tensor,
+    values: Tensor,
+    mean: Tensor,
+    root: Callable[[Tensor], Tensor],
+    warp: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
     """Readings of ``v`` that stand in for those of ``warp(v)``, by expectation propagation.
 
-    ``v`` is Gaussian, with `mean` and the covariance ``root @ root.T``. Each value that is read
-    gets one Gaussian factor for its ``v`` and one for its warped ``u``, which keep both moments.
+    ``v`` is Gaussian, with `mean` and a root of its covariance whose rows `root` gives. Each
+    value that is read gets one Gaussian factor for its ``v`` and one for its warped ``u``, which
+    keep both moments.
     """
     is_read = design.any(-2)
     read = is_read.double().argsort(dim=-1, descending=True, stable=True)
@@ -29,7 +34,7 @@ def unwarp(
     flat = (part.reshape(-1, *part.shape[read.ndim - 1 :]) for part in (read, rows, values))
     parts = (part.split(max(1, READ_AT_ONCE // read.shape[-1])) for part in flat)
     factors = [
-        _propagate(own_rows, own_values, mean[own], root[own], table[own], levels)
+        _propagate(own_rows, own_values, mean[own], root(own), table[own], levels)
         for own, own_rows, own_values in zip(*parts, strict=True)
     ]
     precision, pull = torch.cat(factors, 1).view(2, *read.shape)

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.distributions.prior import FunctionPrior
-from pyro_opflow.flow.guide import GaussianPosterior, Guide
+from pyro_opflow.flow.guide import MAX_HEAD, GaussianPosterior, Guide
 from pyro_opflow.inference.convergence import diagnose
 from pyro_opflow.inference.ensemble import Ensemble
 from pyro_opflow.inference.langevin import Walkers
+from pyro_opflow.inference.refresh import places_on
 
 CHAINS, WALKERS, PATH_LENGTH, KEPT = 4, 16, 8, 4
 MAX_RHAT, MIN_ESS = 1.05, 100
@@ -35,7 +36,7 @@ class Posteriors(NamedTuple):
 def batch_size(prior: FunctionPrior, readings: int) -> int:
     """How many functions to sample at once, with up to `readings` each."""
     size = math.prod(prior.event_shape)
-    by_matrices = MATRIX_NUMBERS // (size * max(size, readings))
+    by_matrices = MATRIX_NUMBERS // (size * max(min(size, MAX_HEAD), readings))
     return max(1, min(VALUES_AT_ONCE // (CHAINS * WALKERS * size), by_matrices))
 
 
@@ -43,7 +44,9 @@ def sample_each(prior: FunctionPrior, design: Tensor, values: Tensor) -> Posteri
     """Function i has the log likelihood ``-|values[i] - design[i] @ u|² / 2``."""
     ensemble = _Brisk(_Regressions(prior, design, values), CHAINS, WALKERS, len(design))
     ensemble.warm_up()
-    draws = ensemble.target.white(len(design), CHAINS, WALKERS * KEPT)
+    draws = design.new_empty(
+        len(design), CHAINS, WALKERS * KEPT, design.shape[-1], dtype=prior.dtype
+    )
     result = Posteriors(draws, *torch.zeros(2, len(design)).to(design))
     active = torch.arange(len(design), device=design.device)
     rounds = min(max(int(math.log2(1 + VALUE_MOVES / design.shape[-1])), 1), ROUNDS)
@@ -79,21 +82,20 @@ class _Regressions:
         self.design, self.values = design.to(prior.dtype), values.to(prior.dtype)
         self.blocks: list[Tensor] = []
         self.guide = self.places = None
-        if hasattr(prior, "transform") and Guide.suits(prior.transform):
-            gaussian = GaussianPosterior.of(prior.transform, design, values)
+        flow = prior.flow
+        if Guide.suits(flow):
+            gaussian = GaussianPosterior.of(flow, design, values)
             self.guide, self.aim = Guide(gaussian), gaussian.aim
-            points = prior.grid.size
-            self.places = torch.arange(design.shape[-1], device=self.device) % points / points
+            self.places = places_on(prior.grid, design.shape[-1], self.device)
 
     def white(self, *shape: int) -> Tensor:
-        return torch.randn(
-            *shape, self.design.shape[-1], dtype=self.prior.dtype, device=self.device
-        )
+        size = self.prior.white_shape.numel()
+        return torch.randn(*shape, size, dtype=self.prior.dtype, device=self.device)
 
     def __call__(self, position: Tensor, *, gradient: bool = True) -> Walkers:
         with torch.set_grad_enabled(gradient):
             leaf = position.detach().requires_grad_(gradient)
-            white = leaf.transpose(0, 1).unflatten(-1, self.prior.event_shape)
+            white = leaf.transpose(0, 1).unflatten(-1, self.prior.white_shape)
             u, weight = (
                 self.guide(white, self.aim) if self.guide else (self.prior.from_white(white), 0)
             )

@@ -19,7 +19,7 @@ JITTER = 4.0
 LENGTH, LONG_LENGTH = 1.5, 4.0
 POOL = 32  # Prior draws for each walker to start from. They need no gradient, so they are cheap.
 GUIDED_POOL = 8
-MIN_GROWTH = 1.1
+MIN_GROWTH, EASY_GROWTH, EASY_ANGLE = 1.1, 1.6, 0.5
 MOVES_PER_ROUND = 3
 MEMORY = 1024
 REFRESH_ACCEPTANCE = 0.3
@@ -155,12 +155,16 @@ class Ensemble:
         if not self.walkers.excess.isfinite().all():
             raise ModelError("the model has no finite log density at initial_params")
         self.started = True
+        self._feel_around()
+        self.memory = self.memory[:, :, :0]
+        self.remember()
+
+    def _feel_around(self) -> None:
+        """Spread walkers that are all at one point, to have something to tune to."""
         white = self.target.white(1, 64)
         self.preconditioner = Preconditioner.fit(white, -white, [])
         for _ in range(20):
             self.adapt()
-        self.memory = self.memory[:, :, :0]
-        self.remember()
 
     def move_to(self, position: Tensor) -> None:
         """Carry on in new coordinates, in which the walkers are at `position`."""
@@ -227,11 +231,14 @@ class Ensemble:
         careful = next_increment(excess, room, (self.shape[2] + 1) / 2)
         # With thousands of readings, careful steps are too many. The moves then do the work.
         growth = MIN_GROWTH if self.weighs_modes else self.hasty_growth
+        # Walkers that take long steps are in one mode, or cross between modes, and need no weights.
+        easy = self.angle > EASY_ANGLE
+        growth = torch.where(easy, max(growth, EASY_GROWTH), growth)
         rise = careful.maximum(room.minimum((growth - 1) * self.beta))
         gentle = rise <= 2 * careful
-        self.weighs_modes &= bool(gentle.all())
+        self.weighs_modes &= bool((gentle | easy).all())
         # A hasty step's own weights would leave one walker, too few to tune to.
-        weights = torch.where(gentle, rise, careful)[:, None, None] * excess
+        weights = torch.where(gentle & ~easy, rise, careful)[:, None, None] * excess
         self.walkers = self.walkers.select(resample(weights, self.shape[2]))
         self.beta = torch.where(rise < room, self.beta + rise, self.ceiling)
 

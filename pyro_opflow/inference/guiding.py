@@ -1,4 +1,4 @@
-"""Finding guides for a model's learned priors, from its gradients alone.
+"""Finding guides for a model's flows, from its gradients alone.
 
 The rest of the model is approximated by a quadratic in each function's values. That is exact for
 Gaussian readings, whose guide serves from the start. Any other guide might miss a mode, so it is
@@ -18,7 +18,8 @@ from pyro_opflow.inference.steering import Steering
 from pyro_opflow.inference.target import Target
 
 PROBES, BASES, MAX_JUDGES, MAX_LEADERS = 16, 32, 256, 6
-MAX_NUMBERS = 2**25  # In the matrices of one site's guides.
+MAX_NUMBERS = 2**26  # In the matrices of one site's guides,
+SIDE = 2048  # which have at most about this many columns.
 MAX_OPERATIONS = 4e10  # For fitting one guide.
 TOLERANCE, NEGLIGIBLE = 0.01, 1e-5
 SOFTENINGS = 1.0, 0.5, 0.2, 0.05
@@ -31,6 +32,8 @@ def start(target: Target) -> None:
     for name in _sites(target):
         with _unheard(target):
             probe = _Probe(target, name, target.survey.push(target.white(1, PROBES))[0][0])
+            if len(probe.read) > SIDE:
+                continue
             curvature = probe.curvature(0)[0]
             if probe.explained_by(curvature):
                 target.survey.guides[name] = probe.steering(curvature, 1, probe.read[:0])
@@ -58,11 +61,14 @@ def improve(target: Target, position: Tensor, apart: bool) -> Tensor | None:
     leaders = others.nonzero()[:, 0]
     for name in names:
         latent, flow = survey.latents[name], survey.flows[name]
-        operations = latent.index.numel() * math.prod(flow.shape) ** 2
+        size = math.prod(flow.shape)
+        operations = latent.index.numel() // size * min(size, SIDE) ** 3
         bases = min(BASES, len(judges), math.ceil(MAX_OPERATIONS / operations))
         follows = not apart and len(leaders) <= min(MAX_LEADERS, bases // 5)
         with _unheard(target):
             probe = _Probe(target, name, judges)
+            if len(probe.read) > SIDE:
+                continue
             curvature, quadratic = probe.curvature(0)
             if not (quadratic and follows):
                 count = min(bases, PROBES)
@@ -111,7 +117,7 @@ def _sites(target: Target) -> list[str]:
         name
         for name, flow in survey.flows.items()
         if Guide.suits(flow)
-        and 0 < survey.latents[name].index.numel() * math.prod(flow.shape) <= MAX_NUMBERS
+        and 0 < survey.latents[name].index.numel() * min(math.prod(flow.shape), SIDE) <= MAX_NUMBERS
     ]
 
 
@@ -171,18 +177,17 @@ class _Probe:
         """Fitted at the first `bases` points. Without a `curvature`, each has its own."""
         places = self.points[:bases, leaders]
         middle = int((places - places.mean(0)).norm(dim=1).argmin())
-        aims = []
-        for base in range(bases):
-            gaussian = self._gaussian(
-                self.curvature(base)[0] if curvature is None else curvature, base
-            )
-            aims.append(gaussian.aim)
-            if base == middle:
-                typical = gaussian
+
+        def at(base: int, basis: Tensor | None = None) -> GaussianPosterior:
+            own = self.curvature(base)[0] if curvature is None else curvature
+            return GaussianPosterior.of(self.flow, *self._readings(own, base), basis)
+
+        typical = at(middle)
+        aims = [(typical if b == middle else at(b, typical.basis)).aim for b in range(bases)]
         return Steering.fit(typical, leaders, self.points[:bases], torch.stack(aims))
 
-    def _gaussian(self, curvature: Tensor, base: int) -> GaussianPosterior:
-        """For the Gaussian readings with this curvature, and the slope at one of the points."""
+    def _readings(self, curvature: Tensor, base: int) -> tuple[Tensor, Tensor]:
+        """The Gaussian readings with this curvature, and the slope at one of the points."""
         scale = curvature.diagonal(0, -2, -1).abs().sqrt()[..., None, :]
         inverse = torch.where(scale > 0, 1 / scale, 0)
         strengths, directions = torch.linalg.eigh(curvature * inverse * inverse.mT)
@@ -196,4 +201,4 @@ class _Probe:
             base, ..., None
         ]
         values = (rows @ self.values[base, ..., None] + misfits)[..., 0]
-        return GaussianPosterior.of(self.flow, design, values)
+        return design, values

@@ -10,6 +10,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from torch.distributions import biject_to
 
+from pyro_opflow.distributions.errors import CorrelatedNormal
 from pyro_opflow.distributions.prior import FunctionPrior, white_log_prob
 from pyro_opflow.inference.scoring import innermost, is_masked, score, support_of, unmasked
 from pyro_opflow.inference.sites import ModelError, Survey
@@ -77,7 +78,7 @@ class LogJoint(Replay):
             # Pyro's `obs_mask` masks the entries that it leaves unused, which would let them drift.
             msg["mask"] = None
         if isinstance(prior := innermost(fn), FunctionPrior):
-            msg["value"] = white if msg["name"] in self.survey.flows else prior.from_white(white)
+            msg["value"] = self._function(msg["name"], prior, white)
             plain = not isinstance(msg["scale"], Tensor) and msg["scale"] == 1
             if not plain or msg["mask"] is not None or is_masked(fn):
                 self._add(self.log_prob(msg), -prior.log_prob(msg["value"]))
@@ -85,7 +86,7 @@ class LogJoint(Replay):
             bijection, free = biject_to(support_of(fn)), latent.loc + latent.scale * white
             msg["value"] = bijection(free)
             log_det = bijection.log_abs_det_jacobian(free, msg["value"])
-            self._add(self.log_prob(msg), log_det, -white_log_prob(white[..., None]))
+            self._add(self.log_prob(msg), *self._change_of_variables(log_det, white))
         self.values[msg["name"]] = msg["value"]
         return msg["value"]
 
@@ -93,9 +94,26 @@ class LogJoint(Replay):
         self.values[msg["name"]] = msg["value"]
         self._add(self.log_prob(msg))
 
+    def _function(self, name: str, prior: FunctionPrior, white: Tensor) -> Tensor:
+        return white if name in self.survey.flows else prior.from_white(white)
+
+    def _change_of_variables(self, log_det: Tensor, white: Tensor) -> list[Tensor]:
+        return [log_det, -white_log_prob(white[..., None])]
+
     def _add(self, *terms: Tensor) -> None:
         for term in terms:
             self.excess = self.excess + term.sum(dtype=torch.float64)
+
+
+class LogDensity(LogJoint):
+    """Adds up the log joint density of the sites' own values, whatever their coordinates."""
+
+    def _function(self, name: str, prior: FunctionPrior, white: Tensor) -> Tensor:
+        self._add(prior.log_prob_at(white))
+        return prior.from_white(white)
+
+    def _change_of_variables(self, log_det: Tensor, white: Tensor) -> list[Tensor]:
+        return []
 
 
 class Termwise(LogJoint):
@@ -138,13 +156,16 @@ class Pointwise(Replay):
         if name not in self.survey.observed:
             return
         log_prob = self.log_prob(msg)
+        shape = log_prob.shape
+        if isinstance(fn, CorrelatedNormal):
+            log_prob = fn.given_the_rest(msg["value"])
         self.notes["log_likelihood", name] = log_prob
-        self.notes["observed_data", name] = msg["value"].expand(log_prob.shape + fn.event_shape)
+        self.notes["observed_data", name] = msg["value"].expand(shape + fn.event_shape)
         self.notes["counted", name] = (
             unmasked(fn, msg["mask"]).to(log_prob.device).expand(log_prob.shape)
         )
         with contextlib.suppress(NotImplementedError):  # A likelihood need not be able to draw.
-            self.notes["posterior_predictive", name] = fn.expand(log_prob.shape).sample()
+            self.notes["posterior_predictive", name] = fn.expand(shape).sample()
 
 
 class Locate(Replay):

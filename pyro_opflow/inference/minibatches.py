@@ -96,12 +96,7 @@ class StochasticEnsemble(Ensemble):
             name: order[: max(SUBSET, math.ceil(share * len(order)))]
             for name, order in self.orders.items()
         }
-        flat = points.flatten(1, 2)
-        excess, slope = flat.new_zeros(2, 1, dtype=torch.float64)
-        for part, batches in partition(chosen, self.plates, self.target.dtype):
-            walkers = function(flat, batches)
-            excess, slope = excess + part * walkers.excess, slope + part * walkers.gradient.double()
-        total = Walkers(flat, excess, slope.to(flat), walkers.record)
+        total = read_chosen(self.target, function, chosen, points.flatten(1, 2))
         return Walkers(*(field.unflatten(1, points.shape[1:3]) for field in total))
 
     def _estimate(self, position: Tensor) -> Walkers:
@@ -149,6 +144,20 @@ class StochasticEnsemble(Ensemble):
         # Momentum saves steps but gathers their noise, so it is kept only as far as that allows.
         steps = (quiet / self.free_angle).square().minimum(1 / self.free_angle)
         self.free_steps, self.walkers = max(int(steps), 1), estimates[0]
+
+
+def read_chosen(
+    target: Target,
+    function: Callable[[Tensor, Batch], Walkers],
+    chosen: dict[str, Tensor],
+    points: Tensor,
+) -> Walkers:
+    """`function` on the `chosen` readings of each subsampled plate, scaled up to all."""
+    excess, slope = points.new_zeros(2, 1, dtype=torch.float64)
+    for part, batches in partition(chosen, target.survey.subsampled, target.dtype):
+        walkers = function(points, batches)
+        excess, slope = excess + part * walkers.excess, slope + part * walkers.gradient.double()
+    return Walkers(points, excess, slope.to(points), walkers.record)
 
 
 def partition(

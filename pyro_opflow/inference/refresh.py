@@ -5,10 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from pyro_opflow.domain.grid import Grid
 from pyro_opflow.inference.langevin import Outcome, Walkers
 
 JITTER = 4.0
 SHORTEST_STEP = 0.1
+
+
+def places_on(grid: Grid, count: int, device: torch.device) -> Tensor:
+    """Where each of `count` values of flattened functions lies in its own, from 0 to 1."""
+    return torch.arange(count, device=device) % grid.size / grid.size
 
 
 def refresh(

@@ -35,10 +35,12 @@ class _White(Reparam):
     def apply(self, msg: Any) -> Any:
         fn, value, prior = msg["fn"], msg["value"], _prior_of(msg["fn"])
         assert prior is not None
-        zeros = torch.zeros(fn.shape(), dtype=prior.dtype, device=prior.device)
+        value = value if prior.white_shape == prior.event_shape else None  # It names no pair.
+        shape = *fn.shape()[: -len(prior.event_shape)], *prior.white_shape
+        zeros = torch.zeros(shape, dtype=prior.dtype, device=prior.device)
         white = pyro.sample(
             f"{msg['name']}_white",
-            dist.Normal(zeros, 1).to_event(fn.event_dim),
+            dist.Normal(zeros, 1).to_event(len(shape) - len(fn.batch_shape)),
             obs=None if value is None else prior.to_white(value)[0],
             infer={"is_observed": msg["is_observed"]},  # An initial value is not an observation.
         )

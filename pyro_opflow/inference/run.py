@@ -17,6 +17,8 @@ from pyro_opflow.inference.ensemble import Ensemble
 from pyro_opflow.inference.history import History
 from pyro_opflow.inference.langevin import Outcome
 from pyro_opflow.inference.minibatches import StochasticEnsemble
+from pyro_opflow.inference.mode import find_mode
+from pyro_opflow.inference.plain import PlainEnsemble
 from pyro_opflow.inference.plates import Entangled, Plate, PlateEnsemble
 from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.inference.sizing import gradient_cost, walkers_per_chain
@@ -46,7 +48,7 @@ class Run:
         self.target, self.sampler = target, sampler
         self.deadline = time.monotonic() + (sampler.seconds or math.inf) - target.setup_seconds
         self.first_size = walkers_per_chain(target, sampler)
-        self.plate = Plate.of(target)
+        self.plate = Plate.of(target) if sampler.precondition else None
         self.ensemble = self._new_ensemble(self.first_size)
         self.history = History()
         self.superseded = History()  # Kept in case its successor is cut short.
@@ -132,10 +134,13 @@ class Run:
     def _converge(self) -> None:
         if self.target.loop_reason and not self.bar.disable:
             self.bar.write(f"One walker at a time, as vmap raised {self.target.loop_reason}")
-        if not self.ensemble.started:
+        sampler = self.sampler
+        if not self.ensemble.started and sampler.start == "map":
+            self.ensemble.start_at(find_mode(self.target).position.flatten())
+        if not self.ensemble.started and sampler.precondition:
             guiding.start(self.target)
         self._warm_up(self.ensemble)
-        for _ in range(0 if self.history else GUIDE_ROUNDS):
+        for _ in range(GUIDE_ROUNDS if sampler.precondition and not self.history else 0):
             position = guiding.improve(
                 self.target, self.ensemble.walkers.position, bool(self.plate)
             )
@@ -143,8 +148,15 @@ class Run:
                 break
             self.ensemble.move_to(position)
             self._warm_up(self.ensemble)
+        if self.moves < sampler.burn_in:
+            self.advance(self.ensemble, sampler.burn_in - self.moves)
+        if sampler.steps:
+            spacing = sampler.thin * self.ensemble.moves_per_draw
+            length = max((sampler.steps - sampler.burn_in) // spacing, 4)
+            self._collect(self.ensemble, self.history, length)
+            raise _Exhausted(Ending.STEPS)
         self._collect(self.ensemble, self.history, self._first_length())
-        if self.sampler.seconds is None:
+        if sampler.seconds is None:
             self.budget = self.spent + BUDGET
         while True:
             self.diagnostics = figures = diagnose(self.history.records())
@@ -205,6 +217,7 @@ class Run:
         if self.plate:
             return PlateEnsemble(self.target, self.sampler.chains, size, self.plate)
         kind = StochasticEnsemble if self.target.survey.subsampled else Ensemble
+        kind = kind if self.sampler.precondition else PlainEnsemble
         return kind(self.target, self.sampler.chains, size)
 
     def _count_move(self, ensemble: Ensemble) -> None:

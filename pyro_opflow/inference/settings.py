@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -21,6 +22,12 @@ class Sampler:
         coordinates, or a function from the count of steps since warm-up to it. By default it
         is adapted.
     :param temperature: Sample the latent posterior raised to ``1 / temperature``.
+    :param start: ``"prior"`` tempers from the prior. ``"map"`` puts all walkers at the mode, so
+        other modes are missed.
+    :param precondition: Without it nothing is tuned or corrected: each move is one step of
+        `step_size`, in which a learned prior moves by its latent function's values.
+    :param burn_in: Moves to discard after warm-up.
+    :param steps: Make this many moves, `burn_in` included, whatever the diagnostics say.
     :param pointwise: Whether results hold pointwise log likelihoods and posterior predictive
         draws; by default, if they are small and there is time left for them.
     """
@@ -33,10 +40,15 @@ class Sampler:
     thin: int = 1
     step_size: float | Callable[[int], float] | None = None
     temperature: float = 1.0
+    start: str = "prior"
+    precondition: bool = True
+    burn_in: int = 0
+    steps: int | None = None
     pointwise: bool | None = None
 
     def __post_init__(self) -> None:
-        for name, least in ("chains", 2), ("walkers", 2), ("thin", 1):
+        counts = {"chains": 2, "walkers": 1 + self.precondition, "thin": 1, "burn_in": 0}
+        for name, least in (counts | {"steps": self.burn_in + 4 * self.thin}).items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Integral) and int(value) >= least):
                 raise ValueError(f"{name} must be a whole number, at least {least}; got {value}")
@@ -44,7 +56,34 @@ class Sampler:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be positive and finite; got {value}")
-        self.angle(0)
+        if self.start not in ("prior", "map"):
+            raise ValueError(f"start must be 'prior' or 'map', not {self.start!r}")
+        if self.angle(0) is None and not self.precondition:
+            raise ValueError("precondition=False needs a step_size")
+
+    @classmethod
+    def algorithm_2(
+        cls,
+        steps: int = 40_000,
+        burn_in: int = 2000,
+        thin: int = 10,
+        rates: tuple[float, float] = (5e-3, 4e-3),
+        temperature: float = 1.0,
+    ) -> "Sampler":
+        """The paper's sampler, on the right target, and by default with its settings for curves.
+
+        :param rates: The first and the last step size, between which it falls exponentially.
+        """
+        return cls(
+            walkers=1,
+            start="map",
+            precondition=False,
+            step_size=partial(_decay, temperature * rates[0], (rates[1] / rates[0]) ** (1 / steps)),
+            temperature=temperature,
+            burn_in=burn_in,
+            thin=thin,
+            steps=steps,
+        )
 
     def angle(self, step: int) -> float | None:
         """The integrator's step for the user's `step_size`, if there is one."""
@@ -52,3 +91,7 @@ class Sampler:
         if size is not None and not 0 < size < math.inf:
             raise ValueError(f"step_size must be positive and finite; got {size} at step {step}")
         return None if size is None else math.sqrt(size)
+
+
+def _decay(first: float, factor: float, step: int) -> float:
+    return first * factor**step

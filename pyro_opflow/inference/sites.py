@@ -18,14 +18,19 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from pyro_opflow.arrays import first_index
-from pyro_opflow.distributions.opflow import OpFlow
+from pyro_opflow.distributions.matern import MaternGP
+from pyro_opflow.distributions.opflow import OpFlow, PairedOpFlow
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.flow.transform import OpFlowTransform
+from pyro_opflow.inference.refresh import places_on
 from pyro_opflow.inference.scoring import innermost, score, support_of
 from pyro_opflow.inference.steering import Steering
 from pyro_opflow.seeding import seeded
 
 RUNS, MAX_RUNS, DRAWS_PER_RUN = 6, 100, 64
+LARGE_PROCESS = (
+    1024  # With more values a `MaternGP` needs a guide, as the preconditioner cannot cope.
+)
 
 
 class ModelError(ValueError):
@@ -91,7 +96,7 @@ class Survey:
             if steering := self.guides.get(name):
                 values, log_weights[name] = steering.guide(white, steering.aim(position))
             else:
-                values = flow.push(white, start=1)
+                values = flow.push(white)
             values = values.flatten(-index.ndim).to(position)
             position = torch.cat([position[..., :start], values, position[..., stop:]], -1)
         return position, log_weights
@@ -101,8 +106,8 @@ class Survey:
         places = torch.full((self.size,), torch.nan, device=self.device)
         for name in names:
             start, stop = self.span(name)
-            size = cast(FunctionPrior, self.kept[name].prior).grid.size
-            places[start:stop] = torch.arange(stop - start, device=self.device) % size / size
+            grid = cast(FunctionPrior, self.kept[name].prior).grid
+            places[start:stop] = places_on(grid, stop - start, self.device)
         return places
 
     def span(self, name: str) -> tuple[int, int]:
@@ -151,7 +156,11 @@ def survey(model: Callable[[], Any]) -> Survey:
                     raise
                 continue
             flows = scout.survey.flows.items()
-            scout.survey.flows = {n: f for n, f in flows if not found or found.flows.get(n) is f}
+            scout.survey.flows = {
+                name: flow
+                for name, flow in flows
+                if not found or (name in found.flows and _same_map(found, scout.survey, name))
+            }
             found, successes = scout.survey, successes + 1
             if successes == RUNS:
                 break
@@ -160,6 +169,13 @@ def survey(model: Callable[[], Any]) -> Survey:
         raise ModelError("the model has no latent site to sample")
     _lay_out(found, scout.draws)
     return found
+
+
+def _same_map(first: Survey, second: Survey, name: str) -> bool:
+    """Priors that a plate expanded are copies, which share what makes their functions."""
+    priors: list[Any] = [found.kept[name].prior for found in (first, second)]
+    ours, theirs = (p.transform if isinstance(p, OpFlow) else p.factor for p in priors)
+    return ours is theirs
 
 
 def _lay_out(found: Survey, draws: dict[str, list[Tensor]]) -> None:
@@ -224,10 +240,14 @@ class _Scout(Messenger):
     def _draw(self, name: str, fn: Any) -> Tensor:
         prior = innermost(fn)
         if isinstance(prior, FunctionPrior):
-            white = torch.randn(fn.shape(), dtype=prior.dtype, device=prior.device)
+            shape = *fn.shape()[: -len(prior.event_shape)], *prior.white_shape
+            white = torch.randn(shape, dtype=prior.dtype, device=prior.device)
             self.survey.latents[name] = Latent(white, white * 0, white * 0 + 1)
-            if isinstance(prior, OpFlow):
-                self.survey.flows[name] = prior.transform
+            if isinstance(prior, OpFlow) and not isinstance(prior, PairedOpFlow):
+                self.survey.flows[name] = prior.flow
+            large = prior.event_shape.numel() > LARGE_PROCESS
+            if isinstance(prior, MaternGP) and large and not prior.parameter_shape:
+                self.survey.flows[name] = prior.flow
             return prior.from_white(white).detach()
         support = support_of(fn)
         try:

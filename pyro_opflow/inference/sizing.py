@@ -6,6 +6,7 @@ from pyro_opflow.inference.target import Target
 WORK_PER_GRADIENT = 12_000_000  # For all walkers together: tens of milliseconds on two cores.
 MIN_WALKERS, MAX_WALKERS, STOCHASTIC_WALKERS = 8, 128, 32
 GRADIENTS_PER_RUN, FLOW_FACTOR = 200, 2
+FEW_WALKERS = 48  # A flow that affords fewer is large enough to be efficient as it is.
 
 
 def walkers_per_chain(target: Target, sampler: Sampler) -> int:
@@ -19,7 +20,8 @@ def walkers_per_chain(target: Target, sampler: Sampler) -> int:
     # A flow's many small operations pay off only in large batches. A plate brings its own.
     survey = target.survey
     factor = FLOW_FACTOR if survey.flows and not survey.blocks and not survey.subsampled else 1
-    fitting = factor * WORK_PER_GRADIENT // (sampler.chains * target.work) // 8 * 8
+    fitting = WORK_PER_GRADIENT // (sampler.chains * target.work)
+    fitting = (fitting if fitting < FEW_WALKERS else factor * fitting) // 8 * 8
     most = STOCHASTIC_WALKERS if target.survey.subsampled else MAX_WALKERS
     return min(max(fitting, MIN_WALKERS), most)
 

@@ -12,7 +12,7 @@ from pyro import poutine
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
-from pyro_opflow.inference.handlers import Batch, LogJoint, LogLikelihood, Termwise
+from pyro_opflow.inference.handlers import Batch, LogDensity, LogJoint, LogLikelihood, Termwise
 from pyro_opflow.inference.langevin import Walkers
 from pyro_opflow.inference.sites import MISTAKES, ModelError, survey
 from pyro_opflow.seeding import seeded
@@ -40,7 +40,7 @@ class Target:
         self.failures = 0
         self.loop_reason = ""
         self.last_failure: Exception | None = None
-        self.before_each_call: Callable[[], None] = lambda: None
+        self.before_each_call: Callable[[], object] = lambda: None
         self._probe()
         self.setup_seconds = time.monotonic() - began
 
@@ -73,6 +73,10 @@ class Target:
     def likelihood(self, record: Tensor, batches: Batch) -> Walkers:
         """The same for the log likelihood, as a function of the sites' values."""
         return self._in_parts(LogLikelihood, record, batches, None, True, pushed=True)
+
+    def density(self, position: Tensor, batches: Batch | None = None) -> Walkers:
+        """The same for the log density of the sites' values, in unguided coordinates."""
+        return self._in_parts(LogDensity, position, batches or {}, None, True, pushed=True)
 
     def centred(self, points: Tensor, gradient: bool = True) -> Walkers:
         """The same at `points`, which hold the flows' values in place of their coordinates."""

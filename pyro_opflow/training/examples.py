@@ -12,7 +12,6 @@ from torch import Tensor
 
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.labels import Channels
-from pyro_opflow.domain.ordering import coarse_to_fine
 from pyro_opflow.training.scattered import Scattered
 
 
@@ -76,11 +75,11 @@ class Examples:
 
     def listed(self) -> Scattered:
         """All the readings, in one list."""
+        if self.scattered:
+            return self.scattered
         function, place = (~self.values.isnan()).nonzero().unbind(1)
         values = self.values[function, place].double()
-        return self.scattered or Scattered(
-            function, place[:, None], 1 + 0 * values[:, None], values
-        )
+        return Scattered(function, place[:, None], torch.ones_like(values)[:, None], values)
 
     def select(self, kept: Tensor) -> Examples:
         """The functions of a mask."""
@@ -113,10 +112,3 @@ class Examples:
         points = self.grid.unit_points.repeat(self.channel_count, 1)
         channel = torch.arange(self.channel_count, device="cpu").repeat_interleave(self.grid.size)
         return torch.column_stack([channel, points]).to(self.values.device)
-
-    @property
-    def order(self) -> Tensor:
-        """The values from coarse to fine, with each point's channels together."""
-        points = coarse_to_fine(self.grid.unit_points)
-        order = points[:, None] + torch.arange(self.channel_count, device="cpu") * self.grid.size
-        return order.flatten().to(self.values.device)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_opflow.domain.kernels import SMOOTHNESSES, matern, minimise
+from pyro_opflow.domain.kernels import likeliest, matern
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.marginal import (
     affordable,
@@ -22,7 +22,7 @@ from pyro_opflow.training.marginal import (
     log_density,
     root_of,
 )
-from pyro_opflow.training.scaling import MAX_NOISE, MIN_NOISE, NOISE_SHARE
+from pyro_opflow.training.scaling import MAX_NOISE, MIN_NOISE, NOISE_SHARE, usable
 
 KERNEL_READINGS, KERNEL_NUMBERS = 32, 300_000
 MAX_ROUNDS, PATIENCE = 200, 8
@@ -44,7 +44,7 @@ def complete(examples: Examples, noise: Tensor | None, held_out: Tensor) -> tupl
     points, by_channel = examples.grid.size, examples.values.double().split(examples.grid.size, 1)
     seen = [channel[~channel.isnan()] for channel in by_channel]
     loc, scale = (torch.stack([f(values) for values in seen]) for f in (torch.mean, torch.std))
-    scale = scale.where(scale > 0, loc.abs().where(loc != 0, 1))
+    scale = usable(scale, loc)
     known = torch.zeros_like(scale) if noise is None else (noise.to(scale) / scale).square()
     # Between grid points a function is not quite linear, which acts as more noise.
     infers = noise is None or examples.scattered is not None
@@ -119,11 +119,8 @@ def _likeliest_kernel(examples: Examples, channel: int, noise: Tensor) -> tuple[
             / present.sum()
         )
 
-    start = [math.log(0.2)] * grid.ndim + [0.0, -4.0]
-    bounds = [(-8.0, 3.0)] * grid.ndim + [(-8.0, 5.0), (-20.0, 2.0)]
-    fits = {nu: minimise(loss, start, bounds, nu) for nu in SMOOTHNESSES}
-    nu = min(fits, key=lambda nu: fits[nu][0])
-    return fits[nu][1].to(noise), nu
+    logs, nu = likeliest(loss, grid.ndim, [0.0, -4.0], [(-8.0, 5.0), (-20.0, 2.0)])
+    return logs.to(noise), nu
 
 
 def _maximise(examples: Examples, start: Model, held_out: Tensor, least: Tensor | None) -> Model:

@@ -1,16 +1,19 @@
 """The best Gaussian for a set of functions, from which the flow starts."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from pyro_opflow.domain.kernels import likeliest_matern
+from pyro_opflow.domain.kernels import Kernel
 from pyro_opflow.domain.ordering import levels
+from pyro_opflow.flow.factor import conditionals
 from pyro_opflow.training.validation import shuffled
 
 SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)
 FOLDS, ENOUGH_VALIDATION = 5, 200_000  # Folds stop once they have scored this many values.
+LOCAL_EXAMPLES = 4000
 TELLING, FAINT, COHERENT = 12, 1e-3, 0.15
 
 
@@ -19,8 +22,9 @@ def covariance_of(values: Tensor) -> Tensor:
     return sum((b - mean).T @ (b - mean) for b in values.split(2048)) / (len(values) - 1)  # type: ignore[return-value]
 
 
-def telling_first(values: Tensor, order: Tensor, candidates: Tensor) -> Tensor:
-    """`order`, after the few `candidates` that each explain most of what the earlier ones leave."""
+def telling_first(values: Tensor, candidates: Tensor) -> Tensor:
+    """The columns, after the few `candidates` that each explain most of what earlier ones leave."""
+    order = torch.arange(values.shape[1], device=values.device)
     covariance = covariance_of(values[:: max(1, len(values) // 4000)])
     first: list[int] = []
     for _ in range(min(TELLING, len(order) // 2)):
@@ -33,15 +37,28 @@ def telling_first(values: Tensor, order: Tensor, candidates: Tensor) -> Tensor:
     return order.new_tensor(list(dict.fromkeys(first + order.tolist())))
 
 
-def smooth_covariance(covariance: Tensor, sites: Tensor) -> Tensor:
-    """Independent channels with the data's variances and the likeliest Matérn correlation."""
-    smooth, scale = torch.zeros_like(covariance), covariance.diagonal().sqrt()
-    for channel in sites[:, 0].unique():
-        index = (sites[:, 0] == channel).nonzero()[:, 0]
-        block, scales = (index[:, None], index), scale[index, None] * scale[index]
-        points = sites[index, 1:]
-        smooth[block] = scales * likeliest_matern(covariance[block] / scales, points)(points)
-    return smooth
+def smooth_covariance(values: Tensor, sites: Tensor, noise: Tensor) -> Callable[[Tensor], Tensor]:
+    """Independent channels with the data's variances and the likeliest Matérn correlation.
+
+    :return: A map from indices, ``(..., k)``, to matrices.
+    """
+    channel, points = sites[:, 0], sites[:, 1:]
+    scale = (values.var(0).double() + noise.double().square()).sqrt()
+    kernels = {
+        number: Kernel.fit(
+            values[:, channel == number], points[channel == number], noise[channel == number][0]
+        )
+        for number in channel.unique().tolist()
+    }
+
+    def covariance(index: Tensor) -> Tensor:
+        own = (
+            (scale[index] * (channel[index] == number), kernel)
+            for number, kernel in kernels.items()
+        )
+        return sum(sd[..., None] * kernel(points[index]) * sd[..., None, :] for sd, kernel in own)  # type: ignore[return-value]
+
+    return covariance
 
 
 def best_factor(values: Tensor, sites: Tensor, noise: Tensor, kinds: Tensor) -> Tensor:
@@ -53,7 +70,7 @@ def best_factor(values: Tensor, sites: Tensor, noise: Tensor, kinds: Tensor) -> 
     """
     size, ridge = values.shape[1], noise.double().square().diag()
     covariance = covariance_of(values) + ridge
-    smooth = smooth_covariance(covariance, sites)
+    smooth = smooth_covariance(values, sites, noise)(torch.arange(size, device=values.device))
     losses = covariance.new_zeros(len(SHRINKAGES), size)
     fold = shuffled(kinds) % FOLDS
     for number in range(
@@ -76,3 +93,28 @@ def best_factor(values: Tensor, sites: Tensor, noise: Tensor, kinds: Tensor) -> 
             tril, eye[level, seen], upper=False, left=False
         )
     return torch.linalg.solve_triangular(inverse, eye, upper=False)
+
+
+def local_covariances(
+    values: Tensor, sites: Tensor, noise: Tensor, kinds: Tensor
+) -> Callable[[Tensor], Tensor]:
+    """For a sparse factor: those of rows of indices, shrunk so as to predict each row's last."""
+    smooth, turns = smooth_covariance(values, sites, noise), shuffled(kinds)
+    some = torch.randperm(len(values), device=values.device)[:LOCAL_EXAMPLES]
+    centred, unseen = values[some] - values.mean(0), turns[some] % FOLDS == 0
+    halves, share = (
+        [centred[rows].T.contiguous() for rows in (~unseen, unseen)],
+        unseen.double().mean(),
+    )
+
+    def covariances(index: Tensor) -> Tensor:
+        ridge, target = noise[index].double().square().diag_embed(), smooth(index)
+        near = (half[index].double() for half in halves)
+        own, other = (part @ part.mT / part.shape[-1] + ridge for part in near)
+        weights, sd = conditionals(torch.stack([own.lerp(target, s) for s in SHRINKAGES]))
+        error = torch.cat([-weights, torch.ones_like(sd)[..., None]], -1) / sd[..., None]
+        losses = torch.einsum("sri,rij,srj->sr", error, other, error) / 2 + sd.log()
+        shrinkage = SHRINKAGES[int(losses.sum(1).nan_to_num(torch.inf).argmin())]
+        return own.lerp(other, share).lerp(target, shrinkage)
+
+    return covariances

@@ -6,9 +6,8 @@ trained alone and stops in its own time, and one that learns nothing is left out
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -21,17 +20,14 @@ from pyro_opflow.flow.conditioners import (
     Unconditional,
 )
 from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.factor import DenseFactor
+from pyro_opflow.flow.factor import Factor
 from pyro_opflow.flow.operator import NeuralOperator
-from pyro_opflow.training.loop import descend
+from pyro_opflow.training.loop import TOLERANCE, Batch, Lesson, Trainer
 
 WIDTH, MODES = 20, 12
 SPLINE_VALUES, BINS = 16, 6
-MAX_STEPS = 1200
-VALUES_PER_BATCH, VALUES_PER_CHECK = 4096, 100_000
-TOLERANCE = 1e-4  # nats per value
-
-Batch = tuple[Tensor, Tensor]  # Innovations, and which of the level's own were read.
+MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = 1200, 5e-3, 0.2
+VALUES_PER_BATCH, VALUES_PER_CHECK, MAX_CHECKED = 4096, 100_000, 400_000
 
 
 @dataclass(frozen=True)
@@ -47,43 +43,53 @@ class Course:
     seen: Tensor
     noise: Tensor
     sites: Tensor
-    factor: DenseFactor
+    factor: Factor
 
-    def learn(self, level: slice, held_out: Course) -> tuple[Coupling, int] | None:
+    def learn(
+        self, level: slice, held_out: Course, trainer: Trainer
+    ) -> tuple[Coupling, int] | None:
         """The level's coupling and its count of steps, if it beats the Gaussian on `held_out`."""
         # A small held-out set is seen several times over, each time with other noise.
-        count = min(max(200, VALUES_PER_CHECK // (level.stop - level.start)), len(held_out.values))
+        size, factor = level.stop - level.start, self.factor.leading(level.stop)
+        count = min(
+            max(min(200, MAX_CHECKED // size), VALUES_PER_CHECK // size), len(held_out.values)
+        )
         rows = torch.arange(count, device=self.values.device)
-        unseen = held_out._batch(level, rows.expand(max(1, min(4, 600 // count)), -1))
+        repeats = max(1, min(4, 600 // count, MAX_CHECKED // (count * size)))
+        unseen = held_out._batch(level, factor, rows.expand(repeats, -1))
 
         @torch.no_grad()
-        def gains(coupling: nn.Module) -> Tensor:
+        def gains(coupling: Coupling) -> Tensor:
             return _gains(coupling, unseen).mean(0)
 
         coupling = self._coupling(level)
-        batches = self._batches(level)
-        steps = descend(
-            coupling, _loss, batches, lambda c: -gains(c).mean().item(), MAX_STEPS, TOLERANCE
-        )
-        gain = gains(coupling)
-        return (coupling, steps) if gain.mean() > max(gain.std() / count**0.5, TOLERANCE) else None
+        lesson = self._lesson(level, MAX_STEPS, lambda coupling: -gains(coupling).mean().item())
+        steps, gain = trainer.teach(coupling, lesson), gains(coupling)
+        pays = trainer.team.agree(bool(gain.mean() > max(gain.std() / count**0.5, TOLERANCE)))
+        return (coupling, steps) if pays else None
 
-    def relearn(self, level: slice, steps: int) -> Coupling:
+    def relearn(self, level: slice, steps: int, trainer: Trainer) -> Coupling:
         coupling = self._coupling(level)
-        descend(coupling, _loss, self._batches(level), None, steps, TOLERANCE)
+        trainer.teach(coupling, self._lesson(level, steps, None))
         return coupling
 
-    def _batches(self, level: slice) -> Iterator[Batch]:
-        count, functions = level.stop - level.start, len(self.values)
-        size = min(max(VALUES_PER_BATCH // count, 16), 512, max(64, functions // 8))
-        while True:
-            rows = torch.randint(functions, (16, size), device=self.values.device)
-            yield from zip(*self._batch(level, rows), strict=True)
+    def _lesson(self, level: slice, steps: int, validate: Callable | None) -> Lesson:
+        functions, factor = len(self.values), self.factor.leading(level.stop)
+        size = VALUES_PER_BATCH // (level.stop - level.start)
+        size = min(max(size, 16), 512, max(64, functions // 8))
 
-    def _batch(self, level: slice, rows: Tensor) -> Batch:
+        def batches(count: int) -> Iterable[Batch]:
+            rows = torch.randint(functions, (count, size), device=self.values.device)
+            return zip(*self._batch(level, factor, rows), strict=True)
+
+        name = f"level {level.start}" + " again" * (not validate)
+        return Lesson(name, _loss, batches, validate, steps, LEARNING_RATE, WEIGHT_DECAY)
+
+    def _batch(self, level: slice, factor: Factor, rows: Tensor) -> Batch:
+        """Innovations, and which of the level's own were read."""
         values = self.values[:, : level.stop][rows]
         noisy = values + self.noise[: level.stop] * torch.randn_like(values)
-        return self.factor.leading(level.stop).whiten(noisy), self.seen[:, level][rows]
+        return factor.whiten(noisy), self.seen[:, level][rows]
 
     def _coupling(self, level: slice) -> Coupling:
         bins, coarser = BINS if level.stop <= SPLINE_VALUES else 0, slice(level.start)
@@ -102,13 +108,13 @@ class Course:
         return Coupling(positions[coarser], positions[level], conditioner).to(self.values)
 
 
-def _gains(coupling: nn.Module, batch: Batch) -> Tensor:
+def _gains(coupling: Coupling, batch: Batch) -> Tensor:
     """Over the Gaussian, in nats per value, for each function."""
     innovations, seen = batch
     coarser, own = innovations.tensor_split([-seen.shape[-1]], -1)
-    white, log_slopes = Bend(cast(Coupling, coupling).conditioner(coarser)).inverse(own)
+    white, log_slopes = Bend(coupling.conditioner(coarser)).inverse(own)
     return ((log_slopes + (own**2 - white**2) / 2) * seen).mean(-1)
 
 
-def _loss(coupling: nn.Module, batch: Batch) -> Tensor:
+def _loss(coupling: Coupling, batch: Batch) -> Tensor:
     return -_gains(coupling, batch).mean()

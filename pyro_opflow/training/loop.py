@@ -1,55 +1,168 @@
-"""Gradient descent that stops by itself."""
+"""Gradient descent that stops by itself, and can be cut short and resumed."""
 
 import copy
-from collections.abc import Callable, Iterator
+import math
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-LEARNING_RATE, WEIGHT_DECAY = 5e-3, 0.2
-STEPS_PER_CHECK, PATIENCE = 25, 10
+from pyro_opflow.seeding import seeded
+from pyro_opflow.training.journal import Journal
+from pyro_opflow.training.team import Team
+
+ROUND, PATIENCE = 25, 10  # Steps between validations, and rounds without gain before stopping.
+TOLERANCE = 1e-4  # nats per value
 AVERAGING = 0.995
 
+Batch = Sequence[Tensor]  # Each with one row for each function.
 
-def descend(
-    module: nn.Module,
-    loss: Callable[[nn.Module, Any], Tensor],
-    batches: Iterator[Any],
-    validate: Callable[[nn.Module], float] | None,
-    max_steps: int,
-    tolerance: float,
-) -> int:
-    """Train `module`, and leave it at the running average of weights that validated best.
 
-    Training ends once the validation loss has not fallen by `tolerance` for a while. Without
-    `validate` it takes all `max_steps`.
-
-    :return: The step at which it was best.
+@dataclass(frozen=True)
+class Lesson:
     """
-    average, best_state = copy.deepcopy(module), copy.deepcopy(module.state_dict())
-    weights, averaged = list(module.parameters()), list(average.parameters())
-    optimiser = torch.optim.AdamW(weights, LEARNING_RATE, weight_decay=WEIGHT_DECAY, fused=True)
-    best = to_beat = validate(module) if validate else 0.0
-    best_step = last_gain = 0
-    for step in range(1, max_steps + 1):
-        optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 - 2 * step / max_steps)
-        optimiser.zero_grad()
-        loss(module, next(batches)).backward()
-        nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
-        optimiser.step()
-        with torch.no_grad():
-            for mean, weight in zip(averaged, weights, strict=True):
-                mean.lerp_(weight, max(1 - AVERAGING, 3 / (step + 2)))
-        if not validate or step % STEPS_PER_CHECK:
-            continue
-        score = validate(average)
-        if score < best:
-            best, best_step, best_state = score, step, copy.deepcopy(average.state_dict())
-        if score < to_beat - tolerance:
-            to_beat, last_gain = score, step
-        if step - last_gain >= max(PATIENCE * STEPS_PER_CHECK, last_gain // 2):
-            break
-    module.zero_grad()
-    module.load_state_dict(best_state if validate else average.state_dict())
-    return best_step
+    :ivar batches: Draws that many.
+    :ivar validate: The held-out loss. Without it, all `steps` are taken.
+    :ivar time_share: How much of the time that is left it may take.
+    """
+
+    name: str
+    loss: Callable[[Any, Batch], Tensor]
+    batches: Callable[[int], Iterable[Batch]]
+    validate: Callable[[Any], float] | None
+    steps: int
+    rate: float
+    weight_decay: float
+    time_share: float = 1.0
+
+
+class Trainer:
+    """Teaches lessons until the `deadline` or an interrupt.
+
+    :ivar ended_by: What cut a lesson short, if anything did.
+    :ivar stopped: Whether that ends all the lessons.
+    """
+
+    def __init__(self, journal: Journal, team: Team, deadline: float = math.inf) -> None:
+        self.journal, self.team, self.deadline = journal, team, deadline
+        self.ended_by, self.stopped = "", False
+        self.on_round: Callable[[], object] = lambda: None
+
+    def seeded(self, *names: object) -> AbstractContextManager:
+        """A random stream of its own, which does not depend on what was done or skipped before."""
+        return seeded((self.journal.seed + zlib.crc32(repr(names).encode())) % 2**63)
+
+    @contextmanager
+    def interruptible(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            if self.team.size > 1:  # The others are at other steps, and would wait for ever.
+                raise
+            self.ended_by, self.stopped = "an interrupt", True
+
+    def teach(self, module: nn.Module, lesson: Lesson) -> int:
+        """Leave `module` at the running average of weights that validated best; return its step."""
+        descent, began = _Descent(module, lesson, self.team), time.monotonic()
+        descent.restore(self.journal.lessons.get(lesson.name))
+        seconds = lesson.time_share * (self.deadline - began)
+
+        def share_of_time() -> float:
+            if seconds == math.inf:
+                return 0.0
+            return self.team.agree((time.monotonic() - began) / max(seconds, 1e-9))
+
+        with self.interruptible():
+            while not (descent.finished or self.stopped):
+                with self.seeded(lesson.name, descent.step):
+                    whole = descent.take_round(share_of_time)
+                if not whole:
+                    self.ended_by, self.stopped = "its time limit", lesson.time_share == 1
+                    break
+                self.journal.note(lesson.name, descent.state())
+                self.on_round()
+        module.zero_grad()
+        module.load_state_dict(descent.best_weights)
+        return descent.best_step
+
+
+class _Descent:
+    """AdamW on a module, with a running average of its weights."""
+
+    COUNTERS = "step", "best_step", "last_gain", "best", "to_beat"
+
+    def __init__(self, module: nn.Module, lesson: Lesson, team: Team) -> None:
+        self.module, self.average, self.lesson, self.team = (
+            module,
+            copy.deepcopy(module),
+            lesson,
+            team,
+        )
+        self.optimiser = torch.optim.AdamW(
+            module.parameters(), lesson.rate, weight_decay=lesson.weight_decay, fused=True
+        )
+        self.step = self.best_step = self.last_gain = 0
+        self.best = self.to_beat = self._score()
+        self.best_weights = copy.deepcopy(module.state_dict())
+
+    @property
+    def finished(self) -> bool:
+        stalled = self.step - self.last_gain >= max(PATIENCE * ROUND, self.last_gain // 2)
+        return stalled or self.step >= self.lesson.steps
+
+    def take_round(self, share_of_time: Callable[[], float]) -> bool:
+        """Whether there was time for all of it."""
+        weights, averaged = list(self.module.parameters()), list(self.average.parameters())
+        for batch in self.lesson.batches(min(ROUND, self.lesson.steps - self.step)):
+            if (elapsed := share_of_time()) >= 1:
+                break
+            self.step += 1
+            done = max(self.step / self.lesson.steps, elapsed)
+            self.optimiser.param_groups[0]["lr"] = self.lesson.rate * min(1, 2 - 2 * done)
+            self.optimiser.zero_grad()
+            own, share = self.team.share(batch)
+            (share * self.lesson.loss(self.module, own)).backward()
+            self.team.add_gradients(weights)
+            nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+            self.optimiser.step()
+            with torch.no_grad():
+                for mean, weight in zip(averaged, weights, strict=True):
+                    mean.lerp_(weight, max(1 - AVERAGING, 3 / (self.step + 2)))
+        score = self._score()
+        if score < self.best:
+            self.best_weights = copy.deepcopy(self.average.state_dict())
+            self.best, self.best_step = score, self.step
+        if score < self.to_beat - TOLERANCE:
+            self.to_beat, self.last_gain = score, self.step
+        return elapsed < 1
+
+    @torch.no_grad()
+    def _score(self) -> float:
+        validate = self.lesson.validate
+        return self.team.agree(validate(self.average)) if validate else -self.step
+
+    def state(self) -> dict[str, Any]:
+        state = {name: getattr(self, name) for name in self.COUNTERS}
+        moments = {str(key): value for key, value in self.optimiser.state_dict()["state"].items()}
+        weights = [[p.detach() for p in m.parameters()] for m in (self.module, self.average)]
+        best = {name: self.best_weights[name] for name, _ in self.module.named_parameters()}
+        running = {} if self.finished else copy.deepcopy({"weights": weights, "moments": moments})
+        return state | running | {"best_weights": best}
+
+    @torch.no_grad()
+    def restore(self, state: dict[str, Any] | None) -> None:
+        if not state:
+            return
+        vars(self).update({name: state[name] for name in self.COUNTERS})
+        self.best_weights |= state["best_weights"]
+        if not self.finished:
+            for module, saved in zip((self.module, self.average), state["weights"], strict=True):
+                for weight, value in zip(module.parameters(), saved, strict=True):
+                    weight.copy_(value)
+            moments = {int(key): value for key, value in copy.deepcopy(state["moments"]).items()}
+            self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})

@@ -22,8 +22,7 @@ def scale_and_noise(examples: Examples, dtype: torch.dtype) -> tuple[Tensor, Ten
     for channel in examples.values.chunk(examples.channel_count, 1):
         channel = channel[:: max(1, len(channel) // 4000)].double()
         size = channel.abs().max()
-        scale = channel.var(0).mean().sqrt()
-        scale = scale if scale > 0 else size if size > 0 else size + 1
+        scale = usable(channel.var(0).mean().sqrt(), size)
         rounding = 16 * torch.finfo(dtype).eps * size / scale
         if rounding > 10 * MAX_NOISE:
             raise ValueError(
@@ -37,6 +36,11 @@ def scale_and_noise(examples: Examples, dtype: torch.dtype) -> tuple[Tensor, Ten
     return torch.stack(scales).repeat_interleave(points), torch.stack(noises).repeat_interleave(
         points
     )
+
+
+def usable(scale: Tensor, size: Tensor) -> Tensor:
+    """`scale`; or for a constant channel the `size` of its values, or 1."""
+    return scale.where(scale > 0, size.abs().where(size != 0, 1))
 
 
 def _unexplained(values: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -60,7 +64,10 @@ def checked_limits(limits: Limits | None, examples: Examples, exact: bool) -> tu
     outside = (values < low) | (values > high)
     if exact and outside.any():
         where = first_index(outside)
-        raise ValueError(f"example {where[0]} holds {values[where]:g}, outside the limits {limits}")
+        raise ValueError(
+            f"example {examples.labels[where[0]]} holds {values[where]:g}, "
+            f"outside the limits {limits}"
+        )
     return low, high
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
-from pyro_opflow.distributions.prior import MAX_VALUES
+from pyro_opflow.distributions.prior import MAX_DENSE
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.domain.labels import Channels, by_channel, is_text
@@ -98,7 +98,7 @@ def implied_grid(table: Table) -> Grid:
             axis = axis[np.r_[True, axis[1:] - axis[:-1] > (axis[-1] - axis[0]) * ROUNDING]]
         axes.append(axis)
     size = math.prod(map(len, axes))
-    if size * table.y.shape[1] > MAX_VALUES or len(x) < FILLING * size:
+    if size * table.y.shape[1] > MAX_DENSE or len(x) < FILLING * size:
         most, shares = MOST_POINTS[len(axes) - 1], np.linspace(0, 1, EVEN_POINTS[len(axes) - 1])
         axes = [
             a

@@ -9,35 +9,49 @@ from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.kernels import likeliest_matern
-from pyro_opflow.domain.ordering import coarse_to_fine
+from pyro_opflow.domain.kernels import Kernel
 from pyro_opflow.flow.warp import SPACING, Warp, knots
+from pyro_opflow.training.scaling import usable
 
 MIN_FLOOR_SHARE, MIN_SKEW = 0.25, 2.0
 FLOOR_SLOPE = 0.003  # In sd: how far under its floor a draw may lie.
 RARE = 10  # Values beyond a knot, for its slope to be measured.
 KERNEL_ROUNDS, KERNEL_FUNCTIONS, SWEEPS = 4, 300, 40
+TILE = 1024
 
 
-def warping(values: Tensor, grid: Grid, dtype: torch.dtype) -> tuple[Warp, Tensor] | None:
-    """If any channel needs it, the warp, and the scores that it maps to `values`."""
+def warp_for(values: Tensor, grid: Grid, dtype: torch.dtype) -> Warp | None:
+    """The warp from normal scores to `values`, if any channel needs one."""
     channels = values.double().split(grid.size, 1)
     fits = [_slopes(channel, dtype) if _needs_warp(channel) else None for channel in channels]
     if not any(fits):
         return None
-    sizes = [c.std() or c.mean().abs() or c.new_ones(()) for c in channels]
-    straight = [
-        (s.expand(len(knots())), c.mean(), False) for s, c in zip(sizes, channels, strict=True)
+    straight = [(usable(c.std(), c.mean()).expand(len(knots())), c.mean()) for c in channels]
+    slopes, origins = zip(*(a or b for a, b in zip(fits, straight, strict=True)), strict=True)
+    return Warp(torch.stack(slopes), torch.stack(origins)[:, None])
+
+
+def scores_of(warp: Warp, values: Tensor, grid: Grid) -> Tensor:
+    scores = torch.cat([warp.inverse(rows.double())[0] for rows in values.split(256)])
+    points = grid.unit_points.to(scores)
+    for own, channel in zip(scores.split(grid.size, 1), values.split(grid.size, 1), strict=True):
+        if _floor_share(channel) > MIN_FLOOR_SHARE:
+            sunk = channel == channel.min()
+            for tile in _tiles(points):
+                own[:, tile] = _sink(own[:, tile].float(), sunk[:, tile], points[tile]).double()
+    return scores
+
+
+def _tiles(points: Tensor) -> list[Tensor]:
+    """Compact sets of points, each small enough for a dense covariance."""
+    if len(points) <= TILE:
+        return [torch.arange(len(points), device=points.device)]
+    longest = max(points.T, key=lambda axis: len(axis.unique()))
+    return [
+        half[tile]
+        for half in longest.argsort(stable=True).chunk(2)
+        for tile in _tiles(points[half])
     ]
-    slopes, origins, floored = zip(
-        *(a or b for a, b in zip(fits, straight, strict=True)), strict=True
-    )
-    warp = Warp(torch.stack(slopes), torch.stack(origins)[:, None])
-    scores = torch.cat([warp.inverse(rows.double())[0] for rows in values.split(2048)])
-    for own, channel, has_floor in zip(scores.split(grid.size, 1), channels, floored, strict=True):
-        if has_floor:
-            own.copy_(_sink(own.float(), channel == channel.min(), grid.unit_points.to(own)))
-    return warp, scores
 
 
 def _floor_share(channel: Tensor) -> float:
@@ -60,8 +74,8 @@ def _needs_warp(channel: Tensor) -> bool:
     return skew(ndtri((ranks + 0.5) / some.numel()).double()) < skew(some) / 3
 
 
-def _slopes(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, bool]:
-    """Of the quantile function, the value at a score of zero, and whether that is a floor."""
+def _slopes(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Of the quantile function; and the value at a score of zero, which is any floor."""
     ordered = channel.flatten().sort().values
     count, has_floor = len(ordered), _floor_share(channel) > MIN_FLOOR_SHARE
     zero = (ordered == ordered[0]).double().mean() if has_floor else ordered.new_tensor(0.5)
@@ -79,18 +93,16 @@ def _slopes(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, bool]:
             ordered.std()
         )
         slopes[knots() <= 0] = 0
-    return slopes.maximum(least.maximum(1e-3 * slopes[len(slopes) // 2])), origin, has_floor
+    return slopes.maximum(least.maximum(1e-3 * slopes[len(slopes) // 2])), origin
 
 
 def _sink(scores: Tensor, sunk: Tensor, points: Tensor) -> Tensor:
     """`scores`, with those that are `sunk` drawn below zero from a Matérn process fitted to all."""
     mean = -ndtri((sunk.sum(0) + 0.5) / (len(sunk) + 1))
-    order = coarse_to_fine(points)
     some = torch.randperm(len(scores), device=scores.device)[:KERNEL_FUNCTIONS]
     drawn = scores[some] - sunk[some] * (0.5 + 0.01 * torch.randn_like(scores[some]))
     for rows in [some] * KERNEL_ROUNDS + [slice(None)]:
-        correlation = torch.corrcoef(drawn[:, order].T.double()).nan_to_num(0).fill_diagonal_(1)
-        kernel = likeliest_matern(correlation, points[order])(points)
+        kernel = Kernel.fit(drawn, points)(points)
         drawn = mean + _truncated(scores[rows] - mean, sunk[rows], -mean, kernel)
     return drawn
 

@@ -21,7 +21,7 @@ from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.inference.sites import ModelError
 from pyro_opflow.inference.target import Target
 from pyro_opflow.seeding import seeded
-from pyro_opflow.verbs.sample import bind
+from pyro_opflow.verbs.sample import OPTIONS, bind
 
 LEVEL = 0.01
 
@@ -31,7 +31,8 @@ class Calibration:
     """Where simulated truths fell among their posteriors' draws.
 
     :ivar ranks: For each latent site, ``(simulation, *shape)`` shares of draws below the truth.
-        They are uniform on [0, 1] when sampling is right.
+        They are uniform on [0, 1] when sampling is right. A run whose time ended during warm-up
+        has none.
     :ivar converged: Whether each simulation's diagnostics passed.
     """
 
@@ -81,7 +82,7 @@ def calibrate(
     """
     if simulations < 2:
         raise ValueError(f"calibration needs at least 2 simulations, not {simulations}")
-    bound = bind(model, args, kwargs, also="simulations")
+    bound = bind(model, args, kwargs, ours=(*OPTIONS, "simulations"))
     sampler = replace(sampler or Sampler(), resume=None)
     ranks: dict[str, list[np.ndarray]] = {}
     converged = []
@@ -91,7 +92,11 @@ def calibrate(
             with poutine.block(), _Simulate() as world:
                 bound()
             run = Run(Target(poutine.condition(bound, world.data), sampler.temperature), sampler)
-            run.complete_or_raise()
+            try:
+                run.complete_or_raise()
+            except TimeoutError:  # It has no draws to rank, and counts as not converged.
+                converged.append(False)
+                continue
             draws = run.target.survey.unpack(run.best_history.records().flatten(0, 2))
             for name in run.target.survey.latents:
                 below, tied = (
@@ -101,6 +106,8 @@ def calibrate(
                     (below + tied * torch.rand_like(tied)).numpy(force=True)
                 )
             converged.append(run.converged)
+    if not ranks:
+        raise TimeoutError("every run's time ended during warm-up: raise Sampler(seconds=...)")
     return Calibration({name: np.stack(rows) for name, rows in ranks.items()}, np.array(converged))
 
 

@@ -13,15 +13,18 @@ from pyro_opflow.seeding import seeded
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.marginal import condition, root_of
 from pyro_opflow.training.reading import channel_noise
+from pyro_opflow.training.scaling import MAX_NOISE
 from pyro_opflow.verbs.impute import moments, read_for, sample_examples
 from pyro_opflow.verbs.plot import gallery
-from pyro_opflow.verbs.regress import NOISE_SHARE
+from pyro_opflow.verbs.regress import NOISE_SHARE, channel_sd
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_FUNCTIONS, SHOWN = 256, 12
-SLACK = 0.01  # In sd. A value on a floor counts as covered by an interval that nearly reaches it.
+# In sd. Draws only come within the training noise of a floor, so a value on it is covered by an
+# interval that nearly reaches it.
+SLACK = MAX_NOISE / 3
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,7 @@ def check(
         examples = examples.select((turns.argsort() < MAX_FUNCTIONS) & (examples.counts > 0))
         if len(examples.values) < 2:
             raise ValueError("check needs at least 2 functions with values")
-        mean, covariance = moments(prior)
-        scale = covariance.diagonal().view(examples.channel_count, -1).mean(1).sqrt()
+        (mean, covariance), scale = moments(prior), channel_sd(prior)
         sd = NOISE_SHARE * scale if sd is None else sd
         scale, errors = (part.repeat_interleave(prior.grid.size) for part in (scale, sd))
         shown, hidden = _pose(examples, readings, errors)
@@ -104,7 +106,7 @@ def check(
             )
             theirs = condition(given, gaussian_draws(len(ours)), covariance, errors.square())
             units = scale[truth.corners[..., 0]]
-            scores.append([_score((truth.of(d) - truth.values) / units) for d in (ours, theirs)])
+            scores.append([score((truth.of(d) - truth.values) / units) for d in (ours, theirs)])
         rows = {
             "data": examples.values[torch.randperm(len(examples.values))[:SHOWN]],
             "prior": prior.sample((SHOWN,)).flatten(1),
@@ -129,10 +131,16 @@ def _pose(examples: Examples, count: int, errors: Tensor) -> tuple[Examples, Exa
     )
 
 
-def _score(errors: Tensor) -> tuple[float, float]:
-    """The mean CRPS, in its unbiased form, and the coverage, from draws less the truth."""
+def score(errors: Tensor) -> tuple[float, float]:
+    """The mean CRPS, and the coverage of 90% intervals, from draws less the truth, in sd.
+
+    The CRPS is the mean distance to the truth, less half that between two different draws.
+    """
     ordered, count = errors.sort(0).values, len(errors)
-    weights = (2 * torch.arange(count).to(errors) - count + 1) / (count * (count - 1))
-    low, high = ordered[round(0.05 * count) - 1], ordered[-round(0.05 * count)]
-    covered = (low <= SLACK) & (high >= -SLACK)
-    return float((errors.abs().mean(0) - weights @ ordered).mean()), float(covered.double().mean())
+    # The gap above the k lowest draws lies between k * (count - k) pairs.
+    below = torch.arange(1, count).to(errors)
+    half_distance = (below * (count - below)) @ ordered.diff(dim=0) / (count * (count - 1))
+    tail = max(round(0.05 * count), 1)
+    distance_outside = ordered[tail - 1].clamp(min=0) - ordered[-tail].clamp(max=0)
+    crps = errors.abs().mean(0) - half_distance
+    return float(crps.mean()), float((distance_outside <= SLACK).double().mean())

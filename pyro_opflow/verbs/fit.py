@@ -1,19 +1,27 @@
 """Learning a prior."""
 
+import math
+import time
 import warnings
+import zlib
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_opflow.distributions.matern import MaternGP
-from pyro_opflow.distributions.opflow import OpFlow, assemble
+from pyro_opflow.distributions.opflow import OpFlow, PairedOpFlow
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.seeding import seeded
-from pyro_opflow.training.reading import channel_noise, read_examples
-from pyro_opflow.training.recipe import learn_layers
-from pyro_opflow.training.scaling import Limits, checked_limits
-from pyro_opflow.training.validation import MIN_EXAMPLES, group_numbers, kinds_of
+from pyro_opflow.training.journal import Journal
+from pyro_opflow.training.loop import Trainer
+from pyro_opflow.training.paper import latent_for, learn_blocks
+from pyro_opflow.training.recipe import learn_levels
+from pyro_opflow.training.scaling import Limits
+from pyro_opflow.training.settings import PaperFlow, Training
+from pyro_opflow.training.source import Source
+from pyro_opflow.training.team import Team
 
 
 def fit(
@@ -23,15 +31,18 @@ def fit(
     limits: Limits | None = None,
     noise: Any = 0,
     groups: Any = None,
+    partition: str | PaperFlow = "levels",
     dtype: torch.dtype | None = None,
+    training: Training | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> OpFlow:
-    """Learn a prior from example functions.
+    """Learn a prior from example functions. An interrupt returns the best one so far.
 
     :param data: ``(n, *grid.shape)`` or ``(n, channels, *grid.shape)``, as a list, numpy, torch,
         pandas or xarray, with NaN for gaps. Labelled data bring their grid. Functions on their
         own points are a list of ``(x, y)`` tuples, or a long table indexed by function and axes.
+        A memory map or a torch `Dataset` may be larger than memory.
     :param grid: Needed where channels and axes cannot be told apart. Unlabelled curves lie on
         [0, 1] without it.
     :param limits: ``(low, high)``, with None for no limit. No draw leaves them.
@@ -39,30 +50,53 @@ def fit(
         per channel, or None to infer it.
     :param groups: A label for each example. Those that share one, such as the days of a week,
         are held out together.
+    :param partition: ``"levels"``, from coarse to fine; or one of the paper's architectures:
+        ``"domain"``, ``"codomain"``, or a `PaperFlow` with sizes of your own.
     :param dtype: By default torch's, whatever the data's.
+    :param training: A time limit, a checkpoint, or several processes.
     :return: A frozen prior on the data's device. Its `report` compares it with the best Gaussian.
     """
-    dtype = dtype or torch.get_default_dtype()
+    began, dtype = time.monotonic(), dtype or torch.get_default_dtype()
     if dtype not in (torch.float32, torch.float64):
         raise ValueError(f"dtype must be torch.float32 or torch.float64, not {dtype}")
-    examples = read_examples(data, grid)
-    error = channel_noise(noise, examples)
-    ends = checked_limits(limits, examples, exact=error is not None and not error.any())
-    numbers = None if groups is None else group_numbers(groups, examples.labels)
-    if (empty := examples.counts == 0).any():
-        warnings.warn(f"left out {int(empty.sum())} examples that hold no value", stacklevel=2)
-        examples = examples.select(~empty)
-        numbers = None if numbers is None else numbers[~empty.cpu()]
-    kinds = kinds_of(examples.values, numbers)
-    for channel, values in enumerate(examples.values.chunk(examples.channel_count, 1)):
-        if (~values.isnan()).sum() < MIN_EXAMPLES:
-            raise ValueError(f"channel {channel} has fewer than {MIN_EXAMPLES} readings")
-    with seeded(seed), torch.enable_grad():
-        layers, report = learn_layers(examples, kinds, ends, error, dtype, progress)
-    if progress:
+    if not isinstance(training := training or Training(), Training):
+        raise TypeError(f"training must be a Training, not {type(training).__name__}")
+    paper = partition if isinstance(partition, PaperFlow) else None
+    paper = paper or (None if partition == "levels" else PaperFlow(str(partition)))
+    source, team = Source(data, grid, groups, limits, noise), Team(training.distributed)
+    examples = source.examples
+    if paper:
+        examples.grid.check_even()
+    settings = source.limits, source.error, dtype, paper and replace(paper, operator=None)
+    job = f"{_checksum(examples.values)} {_checksum(source.kinds)} {examples.grid} {settings}"
+    journal = Journal(training.checkpoint, job, seed, team)
+    trainer = Trainer(journal, team, began + (training.seconds or math.inf))
+    paired = bool(paper and paper.partition == "codomain" and examples.channel_count == 1)
+    if paired and examples.channels:
+        raise ValueError("for the codomain partition, give one channel without a dimension for it")
+
+    layout, shown = "fit: {n_fmt} rounds [{elapsed}]", progress and not team.rank
+    with (
+        seeded(journal.seed),
+        torch.enable_grad(),
+        tqdm(disable=not shown, bar_format=layout) as bar,
+    ):
+        trainer.on_round, material = bar.update, source.material(dtype)
+        latent = latent_for(material, paper, paired)
+        try:
+            layers, report = (
+                learn_blocks(material, latent, paper, trainer)
+                if paper
+                else learn_levels(material, trainer)
+            )
+        finally:
+            journal.write()
+    if trainer.ended_by:
+        warnings.warn(f"fit ended by {trainer.ended_by}, with its best prior so far", stacklevel=2)
+    if shown:
         tqdm.write(str(report))
-    grid, device = examples.grid, examples.values.device
-    latent = MaternGP(
-        grid, grid.extent / 10, 0.5, channels=examples.channels, dtype=dtype, device=device
-    )
-    return assemble(latent, layers, report)
+    return (PairedOpFlow if paired else OpFlow).assemble(latent, layers, not paper, report)
+
+
+def _checksum(values: Tensor) -> int:
+    return zlib.crc32(values.contiguous().numpy(force=True))

@@ -11,16 +11,17 @@ import xarray as xr
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_opflow.distributions.prior import FunctionPrior, check_single
+from pyro_opflow.distributions.prior import FunctionPrior, check_dense, check_single
+from pyro_opflow.domain.detail import off_grid
 from pyro_opflow.domain.kernels import minimise
 from pyro_opflow.inference import archive
 from pyro_opflow.inference.advice import ConvergenceWarning
 from pyro_opflow.seeding import seeded
-from pyro_opflow.training.examples import Examples
+from pyro_opflow.training.examples import Examples, Readings
 from pyro_opflow.training.gaussian import covariance_of
 from pyro_opflow.training.marginal import affordable, batches, log_density
 from pyro_opflow.training.reading import channel_noise, read_examples
-from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE
+from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE, channel_sd
 from pyro_opflow.verbs.results import container
 
 MAX_NUMBERS = 2**30  # In a result.
@@ -82,9 +83,7 @@ def sample_examples(
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
         for rows in order.split(archive.batch_size(prior, int(examples.counts.max()))):
             readings = examples.readings(rows)
-            sd = noise[readings.corners[..., 0] // prior.grid.size]
-            design = readings.design(examples.size) / sd[..., None]
-            part = archive.sample_each(prior, design, readings.values / sd)
+            part = archive.sample_each(prior, *_whitened(prior, readings, noise))
             result = result or [field.new_empty(len(order), *field.shape[1:]) for field in part]
             for whole, field in zip(result, part, strict=True):
                 whole[rows] = field
@@ -92,16 +91,34 @@ def sample_examples(
     return archive.Posteriors(*result or ())
 
 
+def _whitened(prior: FunctionPrior, readings: Readings, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """A design and values with standard normal errors, allowing for what interpolation misses."""
+    corners, weights = (part.movedim(-1, 0) for part in readings[:2])
+    channel, size = corners[0] // prior.grid.size, math.prod(prior.event_shape)
+    rows = torch.cat([readings.design(size), readings.values[..., None]], -1)
+    if not off_grid(weights).any():
+        rows = rows / noise[channel, None]
+    else:
+        check_dense(rows.shape[1], "between grid points, impute takes", "readings a function")
+        covariance = noise[channel].square().diag_embed()
+        for own in range(len(noise)):
+            covariance += prior.detail.missed(
+                own, corners % prior.grid.size, weights * (channel == own)
+            )
+        rows = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), rows, upper=False)
+    return rows[..., :-1], rows[..., -1]
+
+
 def moments(prior: FunctionPrior) -> tuple[Tensor, Tensor]:
     """The mean and covariance of the prior's flattened draws."""
+    check_dense(prior.event_shape.numel(), "check, and impute without noise=, take")
     draws = torch.cat([prior.sample((512,)).flatten(1) for _ in range(MOMENT_DRAWS // 512)])
     return draws.mean(0, dtype=torch.float64), covariance_of(draws)
 
 
 def _likeliest_noise(prior: FunctionPrior, examples: Examples) -> Tensor:
     """By the Gaussian with the prior's moments, which is consistent whatever the prior's shape."""
-    mean, covariance = moments(prior)
-    scale = covariance.diagonal().view(examples.channel_count, -1).mean(1).sqrt()
+    (mean, covariance), scale = moments(prior), channel_sd(prior)
     rows = affordable(
         examples, torch.arange(len(examples.values)).to(mean.device), NOISE_OPERATIONS
     )

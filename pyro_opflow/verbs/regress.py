@@ -8,10 +8,13 @@ import pyro.distributions as dist
 import torch
 import xarray as xr
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from pyro_opflow.arrays import as_floats, first_index
+from pyro_opflow.distributions.errors import CorrelatedNormal, Errors
 from pyro_opflow.distributions.matern import MaternGP
-from pyro_opflow.distributions.prior import FunctionPrior, check_single
+from pyro_opflow.distributions.prior import FunctionPrior, check_dense, check_single
+from pyro_opflow.domain.detail import off_grid
 from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.domain.labels import by_channel
 from pyro_opflow.inference.settings import Sampler
@@ -20,6 +23,8 @@ from pyro_opflow.verbs.results import container
 from pyro_opflow.verbs.sample import sample_groups
 
 NOISE_SHARE, NOISE_LOG_SD = 0.1, 1.5
+BAD_CORRELATION = "correlation must be symmetric and positive definite, with ones on its diagonal"
+ONE_BLOCK, BLOCK = 1024, 256  # More readings are correlated only within blocks of neighbours.
 
 
 def regress(
@@ -35,6 +40,8 @@ def regress(
 ) -> Any:
     """The posterior of a function ``u``, given ``y = u(x) + Gaussian noise``.
 
+    Between grid points, `prior.residual` is added to the noise.
+
     :param x: ``(m,)`` on a line, else ``(m, axes)``; in any order, and points may repeat.
     :param y: ``(m,)`` or ``(channels, m)``, with NaN where there is no reading.
     :param noise: Its standard deviation: one, one per reading, or ``(channels, 1)``. None infers
@@ -47,6 +54,9 @@ def regress(
     readings = _Readings(prior, x, y, noise, correlation)
     groups = sample_groups(readings.model, seed, progress, sampler)
     groups["constant_data"] = readings.table()
+    for name in "observed_data", "log_likelihood", "posterior_predictive":
+        if name in groups and "y_dim_0" in groups[name].dims:
+            groups[name] = groups[name].rename(y_dim_0="reading")
     if readings.noise is None and prior.channels:
         noise = groups["posterior"]["noise"].variable
         groups["posterior"]["noise"] = ("chain", "draw", "channel"), noise.values
@@ -84,28 +94,32 @@ class _Readings:
             raise ValueError("y holds no reading; for draws from the prior, call prior.sample")
         # A row with no reading may lack its position too.
         self.points = torch.where(seen.any(0)[:, None], points, points[seen.any(0)][0])
-        stencil(prior.grid, self.points, prior.device)
+        corners, weights = stencil(prior.grid, self.points, prior.device)
         self.channel, self.column = seen.nonzero().unbind(1)
         self.y = y[seen].to(prior.dtype)
         self.noise = None if noise is None else self._checked_noise(noise, seen)
         self.noise_prior: Any = self._noise_prior() if noise is None else None
-        self.tril = None if correlation is None else self._factor(correlation)
+        self.errors = None
+        if correlation is not None or off_grid(weights).any():
+            self.errors = self._errors(
+                corners[:, self.column], weights[:, self.column], correlation
+            )
 
     def model(self) -> None:
         u = pyro.sample("u", self.prior)
         mean = self.prior.at(u, self.points).reshape(-1, len(self.points))[
             self.channel, self.column
         ]
-        noise = self.noise
-        if noise is None:
-            noise = pyro.sample("noise", self.noise_prior).reshape(-1)[self.channel]
-        if self.tril is None:
+        scales = self.y.new_ones(len(self.prior.channels or [0]))
+        if self.noise is None:
+            scales = pyro.sample("noise", self.noise_prior).reshape(-1)
+        if self.errors:
+            scale = scales[self.channel[self.errors.index[:, :1]]]
+            pyro.sample("y", CorrelatedNormal(mean, scale, self.errors), obs=self.y)
+        else:
+            noise = scales[self.channel] if self.noise is None else self.noise
             with pyro.plate("reading", len(self.y)):
                 pyro.sample("y", dist.Normal(mean, noise), obs=self.y)
-        else:
-            errors = dist.MultivariateNormal(torch.zeros_like(self.y), scale_tril=self.tril)
-            scaled = dist.transforms.AffineTransform(mean, noise, event_dim=1)
-            pyro.sample("y", dist.TransformedDistribution(errors, scaled), obs=self.y)
 
     def table(self) -> xr.Dataset:
         """Where and what each reading is, in the user's units."""
@@ -143,15 +157,34 @@ class _Readings:
         return noise
 
     def _noise_prior(self) -> Any:
-        with seeded(0):
-            variance = (
-                self.prior.sample((256,)).double().var(0).flatten(-self.prior.grid.ndim).mean(-1)
-            )
-        loc = (NOISE_SHARE * variance.sqrt()).log().to(self.y)
+        loc = (NOISE_SHARE * channel_sd(self.prior)).log().to(self.y)
+        loc = loc if self.prior.channels else loc[0]
         return dist.LogNormal(loc, NOISE_LOG_SD).to_event(loc.ndim)
 
-    def _factor(self, correlation: Any) -> Tensor:
+    def _errors(self, corners: Tensor, weights: Tensor, correlation: Any) -> Errors:
+        """In blocks that each hold readings of one channel, in the order of their cells."""
+        most = len(self.y) if correlation is not None or len(self.y) <= ONE_BLOCK else BLOCK
+        by_cell = corners[0].argsort(stable=True)
+        channels = [by_cell[self.channel[by_cell] == own] for own in self.channel.unique()]
+        index = pad_sequence([b for own in channels for b in own.split(most)], True, -1)
+        missed = [
+            self.prior.detail.missed(int(self.channel[i[0]]), corners[:, i], weights[:, i])
+            for i in index
+        ]
+        noise = torch.eye(index.shape[1]).to(weights).expand(len(index), -1, -1)
+        if correlation is not None:
+            columns = self.column[index]
+            noise = self._correlation(correlation)[columns[..., None], columns[:, None]]
+        if self.noise is not None:
+            noise = self.noise[index][..., None] * noise * self.noise[index][:, None]
+        try:
+            return Errors(index, noise, torch.stack(missed), self.prior.dtype)
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            raise ValueError(BAD_CORRELATION) from None
+
+    def _correlation(self, correlation: Any) -> Tensor:
         count = len(self.points)
+        check_dense(count, "correlated noise takes", "readings")
         if isinstance(correlation, MaternGP):
             matrix = correlation.correlation(self.points.double())
             matrix = (matrix + 1e-6 * torch.eye(count).to(matrix)) / (1 + 1e-6)
@@ -161,11 +194,14 @@ class _Readings:
             raise ValueError(
                 f"correlation must have shape {count, count}, not {tuple(matrix.shape)}"
             )
-        matrix = matrix[self.column][:, self.column] * (self.channel[:, None] == self.channel)
-        tril, failure = torch.linalg.cholesky_ex(matrix)
-        unit = (matrix.diagonal() - 1).abs().max() < 1e-4
-        if failure or not unit or not matrix.allclose(matrix.T, atol=1e-6):
-            raise ValueError(
-                "correlation must be symmetric and positive definite, with ones on its diagonal"
-            )
-        return tril.to(self.y)
+        read = matrix[self.column.unique()][:, self.column.unique()]
+        if not ((read.diagonal() - 1).abs().max() < 1e-4 and read.allclose(read.T, atol=1e-6)):
+            raise ValueError(BAD_CORRELATION)
+        return matrix
+
+
+def channel_sd(prior: FunctionPrior) -> Tensor:
+    """How much the functions of each channel vary, as the scale of a default noise."""
+    with seeded(0):
+        variances = prior.sample((256,)).double().var(0)
+    return variances.view(-1, prior.grid.size).mean(1).sqrt()

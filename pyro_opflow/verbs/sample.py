@@ -12,6 +12,8 @@ from pyro_opflow.inference.target import Target
 from pyro_opflow.seeding import seeded
 from pyro_opflow.verbs.results import Groups, container, groups_of, resume
 
+OPTIONS = "seed", "progress", "sampler"
+
 
 def sample(
     model: Callable[..., Any],
@@ -33,12 +35,12 @@ def sample(
 
 
 def bind(
-    model: Callable[..., Any], args: tuple, kwargs: dict[str, Any], also: str = ""
+    model: Callable[..., Any], args: tuple, kwargs: dict[str, Any], ours: tuple[str, ...] = OPTIONS
 ) -> Callable[[], Any]:
     """`model` with its arguments, none of which may be named like ours."""
     parameters = inspect.signature(getattr(model, "forward", model)).parameters
     bound = getattr(model, "keywords", {})
-    for name in "seed", "progress", "sampler", also:
+    for name in ours:
         if name in parameters and name not in bound:
             raise TypeError(
                 f"the model's argument {name!r} clashes with the sampler's: rename it, or bind it "

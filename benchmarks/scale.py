@@ -1,0 +1,107 @@
+"""Large grids, and how the cost of a step grows.
+
+python benchmarks/scale.py [field] [curve] [volume] [growth]
+"""
+
+import time
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from timing import QUIET, main, timed
+from torch.profiler import ProfilerActivity, profile
+
+import pyro_opflow as opflow
+from pyro_opflow.inference.target import Target
+from pyro_opflow.training import levels
+
+
+def functions(grid, count, nu=1.5):
+    """Matérn functions whose amplitudes span a factor of five, so that every level must learn."""
+    process = opflow.MaternGP(grid, 0.2, nu)
+    amplitudes = (0.4 * torch.randn(count, *[1] * grid.ndim)).exp()
+    return amplitudes * torch.cat([process.sample((100,)) for _ in range(0, count, 100)])[:count]
+
+
+def recover(shape, nu=1.5):
+    grid = opflow.Grid(shape)
+    data = functions(grid, 2001, nu)
+    prior = timed(f"fit, 2,000 functions of {shape}", opflow.fit, data[1:], grid, **QUIET)
+    print(f"  {prior.report}")
+    read, truth = torch.randperm(grid.size)[:200], data[0].flatten().numpy()
+    y = truth[read] + 0.1 * np.random.default_rng(0).normal(size=200)
+    result = timed("regress", opflow.regress, prior, grid.points[read], y, noise=0.1, **QUIET)
+    draws = result.posterior["u"].values.reshape(-1, grid.size)
+    covered = abs(truth - draws.mean(0)) < 1.645 * draws.std(0)
+    print(f"  converged: {bool(result.posterior.converged)}; 90% bands cover {covered.mean():.0%}")
+
+
+def field():
+    recover((128, 128))
+
+
+def curve():
+    recover((8192,), nu=0.5)
+
+
+def volume():
+    recover((32, 32, 32))
+
+
+def cost(step):
+    """Milliseconds, and the megabytes that are allocated."""
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - start)
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as record:
+        step()
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in record.events())
+    return np.array([1000 * min(times), allocated / 1e6])
+
+
+def step_costs(shape, examples, readings):
+    """Of a training step on the finest level, and of a gradient of 32 walkers."""
+    grid, costs = opflow.Grid(shape), {}
+
+    def measure(course, level, *_):
+        coupling, lesson = course._coupling(level), course._lesson(level, 1, None)
+        if level.stop == grid.size:
+            costs["training"] = cost(lambda: lesson.loss(coupling, *lesson.batches(1)).backward())
+        return coupling, 0
+
+    learn, levels.Course.learn = levels.Course.learn, measure
+    try:
+        prior = opflow.fit(functions(grid, examples), grid, **QUIET)
+    finally:
+        levels.Course.learn = learn
+    x = torch.rand(readings, grid.ndim)
+
+    def model():
+        pyro.sample("y", dist.Normal(prior.at(pyro.sample("u", prior), x), 1.0), obs=x[:, 0])
+
+    target = Target(model)
+    return costs | {"sampling": cost(lambda: target(target.white(1, 32)))}
+
+
+def growth():
+    base = step_costs((64, 64), 200, 20_000)
+    larger = {
+        "points": ((202, 203), 200, 20_000),
+        "examples": ((64, 64), 2000, 20_000),
+        "readings": ((64, 64), 200, 200_000),
+    }
+    for name, (milliseconds, megabytes) in base.items():
+        print(f"a {name} step: {milliseconds:.0f} ms, {megabytes:.0f} MB")
+    for what, sizes in larger.items():
+        for name, own in step_costs(*sizes).items():
+            slower, larger = own / base[name]
+            print(
+                f"10 x the {what}, a {name} step: {slower:.1f} x the time, {larger:.1f} x the memory"
+            )
+
+
+if __name__ == "__main__":
+    main(field, curve, volume, growth)

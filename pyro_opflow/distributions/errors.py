@@ -1,0 +1,75 @@
+"""Readings whose errors are correlated: by their instrument, or by lying between grid points."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, ClassVar
+
+import torch
+from pyro.distributions import TorchDistribution, constraints
+from torch import Tensor
+
+
+class Errors:
+    """Blocks of errors with the covariance ``scale² * noise + missed``, for any scale.
+
+    Both matrices are diagonal in one basis, so a new scale costs no new factorisation.
+
+    :param index: ``(block, k)``: each block's readings, and then -1 in spare places.
+    :param noise: ``(block, k, k)``, as is `missed`.
+    """
+
+    def __init__(self, index: Tensor, noise: Tensor, missed: Tensor, dtype: torch.dtype) -> None:
+        present = index >= 0
+        both = present[..., None] & present[:, None]
+        tril = torch.linalg.cholesky(noise.where(both, 0) + (~present).to(noise).diag_embed())
+        inverse = torch.linalg.solve_triangular(
+            tril, torch.eye(index.shape[1]).to(tril), upper=False
+        )
+        extra, basis = torch.linalg.eigh(inverse @ missed.where(both, 0) @ inverse.mT)
+        self.index, self.spare = index.clamp(min=0), (~present).sum(1, keepdim=True)
+        self.rank = index.flatten().argsort()[int(self.spare.sum()) :]
+        self.whitening = (present[..., None] * inverse.mT @ basis).to(dtype)
+        self.colouring, self.extra = (tril @ basis).mT.to(dtype), extra.clamp(min=0).to(dtype)
+        self.log_det = float(tril.diagonal(0, -2, -1).log().sum())
+
+
+class CorrelatedNormal(TorchDistribution):
+    """`loc`, ``(..., m)``, plus `errors` whose noise has a `scale`, ``(..., block, 1)``."""
+
+    arg_constraints: ClassVar = {}  # type: ignore[misc]
+    support = constraints.real_vector  # type: ignore[assignment]
+    has_rsample = True
+
+    def __init__(self, loc: Tensor, scale: Tensor, errors: Errors) -> None:
+        self.loc, self.scale, self.errors = loc, scale, errors
+        self.variances = scale.square() + errors.extra
+        super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        terms = self._decorrelated(value).square() / self.variances + self.variances.log()
+        spare = (self.errors.spare * self.scale.log()).sum((-2, -1))
+        constant = self.errors.log_det + self.event_shape[0] * math.log(2 * math.pi) / 2
+        return spare - terms.sum((-2, -1)) / 2 - constant
+
+    def given_the_rest(self, value: Tensor) -> Tensor:
+        """Each reading's log density given all the others, as leave-one-out needs."""
+        back = self.errors.whitening.mT
+        pull = self._listed(self._decorrelated(value) / self.variances, back)
+        precision = self._listed(1 / self.variances, back.square())
+        return ((precision / (2 * math.pi)).log() - pull.square() / precision) / 2
+
+    def rsample(self, sample_shape: Any = ()) -> Tensor:
+        shape = (*sample_shape, *self.batch_shape, *self.errors.extra.shape)
+        white = torch.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
+        return self.loc + self._listed(white * self.variances.sqrt(), self.errors.colouring)
+
+    def _decorrelated(self, value: Tensor) -> Tensor:
+        return _times((value - self.loc)[..., self.errors.index], self.errors.whitening)
+
+    def _listed(self, blocks: Tensor, matrices: Tensor) -> Tensor:
+        return _times(blocks, matrices).flatten(-2)[..., self.errors.rank]
+
+
+def _times(rows: Tensor, matrices: Tensor) -> Tensor:
+    return torch.einsum("...bi,bij->...bj", rows, matrices)

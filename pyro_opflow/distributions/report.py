@@ -1,0 +1,33 @@
+"""What `fit` measured."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class FitReport:
+    """Mean log densities, in nats per function, of the examples that `fit` held out.
+
+    :ivar never_seen: How many of a function's values were missing in every example.
+    :ivar noise: Each channel's measurement error, as given or inferred.
+    """
+
+    flow: float
+    gaussian: float
+    gain_error: float
+    trained_on: int
+    held_out: int
+    never_seen: int
+    noise: list[float]
+
+    @property
+    def gain(self) -> float:
+        return self.flow - self.gaussian
+
+    def __str__(self) -> str:
+        notes = f". Noise left out: {', '.join(f'{sd:.3g}' for sd in self.noise)}" * any(self.noise)
+        if self.never_seen:
+            notes += f". {self.never_seen} values were never seen, and follow their neighbours"
+        return (
+            f"Log density of {self.held_out} held-out functions: flow {self.flow:.1f}, best "
+            f"Gaussian {self.gaussian:.1f} (a gain of {self.gain:.1f} ± {self.gain_error:.1f} nats)"
+        ) + notes

@@ -1,0 +1,130 @@
+"""The paper's two architectures, and its Algorithm 1."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from pyro_opflow.distributions.matern import MaternGP
+from pyro_opflow.distributions.prior import white_log_prob
+from pyro_opflow.distributions.report import FitReport
+from pyro_opflow.domain.kernels import Kernel
+from pyro_opflow.flow.fourier import FourierOperator
+from pyro_opflow.flow.layers import ActNorm, Colour, Confine, Layer, Rescale
+from pyro_opflow.flow.partitions import ChannelHalves, Checkerboard, operator_coupling
+from pyro_opflow.flow.transform import OpFlowTransform
+from pyro_opflow.training.comparison import compare
+from pyro_opflow.training.loop import Batch, Lesson, Trainer
+from pyro_opflow.training.material import Material
+from pyro_opflow.training.settings import PaperFlow
+
+WEIGHT_DECAY = 1e-4
+VALIDATION_BATCHES, MAX_COMPARED = 2, 2**18
+
+
+def latent_for(material: Material, recipe: PaperFlow | None, paired: bool) -> MaternGP:
+    """The latent process. The default flow whitens it at once, so there it does not matter."""
+    examples, grid = material.examples, material.examples.grid
+    lengthscale, nu = torch.tensor(0.1, dtype=torch.float64), 0.5
+    if recipe and recipe.partition == "codomain" and None in (recipe.lengthscale, recipe.nu):
+        kernel = Kernel.fit(
+            examples.values[:, : grid.size], grid.unit_points, material.noise[0] * material.scale[0]
+        )
+        lengthscale, nu = kernel.lengthscale, min(kernel.nu, 1.5)
+    return MaternGP(
+        grid,
+        ((recipe and recipe.lengthscale) or lengthscale) * grid.extent,
+        (recipe and recipe.nu) or nu,
+        channels=2 if paired else examples.channels,
+        dtype=material.dtype,
+        device=examples.values.device,
+    )
+
+
+def learn_blocks(
+    material: Material, latent: MaternGP, recipe: PaperFlow, trainer: Trainer
+) -> tuple[list[Layer], FitReport]:
+    """The layers from `latent` to data. If it has twice the data's channels, they make pairs."""
+    examples, size = material.examples, latent.event_shape.numel()
+    copies, colour = size // examples.size, Colour(latent.factor)
+    # Data in these units are what the first batch would set the outermost actnorm to.
+    by_channel = examples.values.unflatten(1, (examples.channel_count, -1))
+    loc = by_channel.mean((0, 2), dtype=torch.float64).repeat_interleave(examples.grid.size)
+    scale = (examples.values.mean(0) - loc).square().view(examples.channel_count, -1).mean(1)
+    scale = (scale.repeat_interleave(examples.grid.size) + material.scale.square()).sqrt()
+
+    def standard(values: Tensor) -> Tensor:
+        return ((values - loc) / scale).to(material.dtype)
+
+    def noisy(values: Tensor, rows: Tensor) -> Tensor:
+        functions = values[rows].view(-1, size)
+        return functions + recipe.noise * colour(torch.randn_like(functions))
+
+    def batches(values: Tensor, count: int) -> Iterator[Batch]:
+        for rows in torch.randint(len(values), (count, recipe.batch, copies), device=loc.device):
+            yield [noisy(values, rows)]
+
+    def loss(weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
+        latents, log_det = flow.pull(batch[0])
+        white, whitening = colour.inverse(latents)
+        total = -(white_log_prob(white) + whitening + log_det).mean()
+        return (total + (weight and weight * wasserstein_term(latents, colour))) / size
+
+    held_out = standard(examples.values[material.held_out])
+    count = min(len(held_out), max(MAX_COMPARED // examples.size, 32)) // copies * copies
+    unseen = noisy(held_out, torch.randperm(len(held_out), device=loc.device)[:count])
+    checked = [unseen[: VALIDATION_BATCHES * recipe.batch]]
+    flow = OpFlowTransform([size], blocks(recipe, latent)).to(unseen)
+    for name, weight, steps, rate in (
+        ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate),
+        ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10),
+    ):
+        with trainer.seeded(name):
+            values = material.more()[0] if material.more else examples.values[~material.held_out]
+        lesson = Lesson(
+            name,
+            partial(loss, weight),
+            partial(batches, standard(values)),
+            lambda flow: float(loss(0.0, flow, checked)),
+            steps,
+            rate,
+            WEIGHT_DECAY,
+            time_share=steps / max(steps + recipe.fine_tuning * (name == "warm-up"), 1),
+        )
+        trainer.teach(flow, lesson)
+
+    to_data: list[Layer] = [Rescale(loc.repeat(copies), scale.repeat(copies))]
+    if confine := material.confine:
+        to_data.append(Confine(confine.low, confine.high, confine.softness.repeat(copies)))
+    layers: list = [*flow.layers, *to_data]
+    return layers, compare(material, [colour, *layers], unseen, to_data)
+
+
+def blocks(recipe: PaperFlow, latent: MaternGP) -> list[Layer]:
+    """From latent to data, so the smallest squares come first."""
+    grid, channels = latent.grid, len(latent.channels or [0])
+    count = recipe.blocks or (14 if (recipe.partition, grid.ndim) == ("domain", 1) else 10)
+    fourier = partial(FourierOperator, axes=grid.ndim, width=recipe.width, modes=recipe.modes)
+    layers: list[Layer] = []
+    for block in range(count):
+        partition: nn.Module = ChannelHalves(swap=bool(block % 2))
+        if recipe.partition == "domain":
+            partition = Checkerboard(2 ** (block // 2), swap=bool(block % 2))
+        operator = (recipe.operator or fourier)(channels + grid.ndim, 2 * channels)
+        layers += operator_coupling(partition, operator, (channels, *grid.shape)), ActNorm(channels)
+    return layers
+
+
+def wasserstein_term(latents: Tensor, colour: Colour) -> Tensor:
+    """The paper's stand-in for the distance, ``(|m|² + |C - K|²) / points``, less ``|K|²``.
+
+    It is summed over channels. m and C are the batch's mean and covariance, and K is the latent's.
+    """
+    mean, points = latents.mean(0), colour.factor.size
+    centred = (latents - mean) / max(len(latents) - 1, 1) ** 0.5
+    fixed = centred.detach()
+    # tr(CK), with its gradient, and |C|² by way of the small matrix over the batch.
+    cross = ((2 * centred - fixed) * colour(colour.transposed(fixed))).sum()
+    rows = centred.unflatten(1, (-1, points)).transpose(0, 1)
+    return (mean.square().sum() + (rows @ rows.mT).square().sum() - 2 * cross) / points

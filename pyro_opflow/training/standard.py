@@ -1,0 +1,46 @@
+"""Examples with no mean and no units, in coarse-to-fine order."""
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.domain.ordering import coarse_to_fine, staged
+from pyro_opflow.flow.factor import DENSE_HEAD, DenseFactor, Factor, SparseFactor, neighbour_count
+from pyro_opflow.flow.layers import Colour, Layer, Rescale
+from pyro_opflow.training.gaussian import best_factor, local_covariances, telling_first
+from pyro_opflow.training.material import Material
+
+ROWS_AT_ONCE = 256
+
+
+class Standard:
+    def __init__(self, material: Material) -> None:
+        examples, self.material = material.examples, material
+        values, layout = examples.values, (examples.grid, examples.channel_count)
+        dense = examples.size if examples.size <= 2 * DENSE_HEAD else DENSE_HEAD
+        head = coarse_to_fine(*layout, dense).to(values.device)
+        sample = values[:, head][~material.held_out] / material.scale[head]
+        head = head[telling_first(sample, material.seen.any(0)[head])]
+        self.order, self.edges = staged(*layout, head)
+        self.rescale = Rescale(values.mean(0, dtype=torch.float64), material.scale)
+        self.values, self.noise = self.of(values), material.noise[self.order].to(material.dtype)
+        self.sites, self.seen = examples.sites[self.order], material.seen[:, self.order]
+
+    def of(self, values: Tensor) -> Tensor:
+        parts = (self.rescale.inverse(rows)[0] for rows in values.split(ROWS_AT_ONCE))
+        return torch.cat([part.to(self.material.dtype)[:, self.order] for part in parts])
+
+    def factor(self, rows: Tensor) -> Factor:
+        """Of the best Gaussian for the functions of a mask."""
+        values, kinds, head = self.values[rows], self.material.kinds[rows], slice(self.edges[0])
+        tril = best_factor(values[:, head], self.sites[head], self.noise[head], kinds).to(values)
+        if len(self.edges) == 1:
+            return DenseFactor(tril)
+        examples = self.material.examples
+        count = neighbour_count(examples.grid.ndim, examples.channel_count)
+        covariances = local_covariances(values, self.sites, self.noise, kinds)
+        cells = self.sites.new_tensor(examples.grid.shape) * self.sites[:, 1:]
+        return SparseFactor.of(tril, cells, self.edges, count, covariances)
+
+    def layers(self, factor: Factor) -> list[Layer]:
+        """From white noise to that Gaussian, in the examples' units."""
+        return [Colour(factor.leading(factor.size, self.order)), self.rescale]

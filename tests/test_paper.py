@@ -1,0 +1,231 @@
+"""The paper's architectures, its two algorithms, its metric and its MAP."""
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from examples import (
+    HOURS,
+    NOISE,
+    QUIET,
+    X,
+    Y,
+    assert_posterior,
+    exact,
+    gp_draws,
+    randomise,
+    readings_model,
+    weighted,
+)
+from scipy.linalg import sqrtm
+from scipy.optimize import minimize
+
+import pyro_opflow as opflow
+from pyro_opflow import PaperFlow, Sampler, parts
+from pyro_opflow.flow.layers import Colour
+from pyro_opflow.inference import convergence, mode
+from pyro_opflow.inference.plain import PlainEnsemble
+from pyro_opflow.inference.target import Target
+from pyro_opflow.training.paper import wasserstein_term
+
+DATA = 5 + 3 * gp_draws(2000, HOURS.coords[0], 6.0)
+
+
+@pytest.fixture
+def paired(monkeypatch):
+    randomise(monkeypatch)
+    return opflow.fit(DATA / 5, HOURS, partition=PaperFlow("codomain", 2, 4, 3), **QUIET)
+
+
+BRIEF = {"blocks": 4, "width": 8, "modes": 6, "warm_up": 125, "fine_tuning": 25, "rate": 0.02}
+
+
+def test_the_codomain_partition_learns_how_channels_go_together():
+    data = np.stack([DATA, 100 * (0.3 * DATA[::-1] - DATA)], 1)
+    prior = opflow.fit(data, HOURS, partition=PaperFlow("codomain", **BRIEF), **QUIET)
+    assert (prior.base_dist.nu, float(prior.base_dist.lengthscale)) == (
+        1.5,
+        pytest.approx(6, rel=0.2),
+    )
+    correlation = prior.sample((2000,))[:, :, 5].T.corrcoef()[0, 1]
+    assert float(correlation) == pytest.approx(-(1.09**-0.5), abs=0.04)
+
+
+def test_the_domain_partition_learns_a_process_that_is_not_the_latent():
+    prior = opflow.fit(DATA, HOURS, partition=PaperFlow("domain", **BRIEF), **QUIET)
+    start = opflow.MaternGP(HOURS, 1.1, 0.5, mean=5, variance=9)
+    assert opflow.f2id(prior.sample((4000,)), DATA) < opflow.f2id(start, DATA) / 3
+    assert start.log_prob(DATA).mean() + 3 < prior.report.flow < prior.report.gaussian + 1
+
+
+def test_partitions_split_every_value_between_their_two_turns():
+    assert parts.Checkerboard(2, False)((1, 6)).tolist() == [[0, 0, 1, 1, 0, 0]]
+    assert parts.Checkerboard(1, True)((1, 2, 2)).tolist() == [[[1, 0], [0, 1]]]
+    for turn in (lambda swap: parts.Checkerboard(2, swap)), parts.ChannelHalves:
+        assert (turn(False)((3, 5, 4)) ^ turn(True)((3, 5, 4))).all()
+
+
+def test_a_fourier_layer_is_one_operator_at_every_resolution():
+    layer, outputs = parts.SpectralConvolution(1, 2, axes=2, modes=3), []
+    for size in 8, 24:
+        x, y = torch.meshgrid([torch.arange(size) * 2 * torch.pi / size] * 2, indexing="ij")
+        outputs.append(layer((torch.sin(x - 2 * y) + torch.cos(2 * x + y))[None, ..., None]))
+    assert outputs[0].abs().max() > 0.1
+    torch.testing.assert_close(outputs[0], outputs[1][:, ::3, ::3])
+
+
+def test_a_flow_from_parts_with_an_operator_of_ones_own(tmp_path, monkeypatch):
+    def operator(inputs, outputs):
+        return torch.nn.Conv1d(inputs, outputs, 3, padding=1)
+
+    layers = [
+        parts.operator_coupling(parts.Checkerboard(1, swap), operator(2, 2), (1, 12))
+        for swap in (False, True)
+    ]
+    latent = opflow.MaternGP(HOURS, 2.0, 0.5)
+    prior = opflow.OpFlow(latent, opflow.OpFlowTransform((12,), [*layers, parts.ActNorm(1)]))
+    a = latent.sample()
+    log_det = torch.autograd.functional.jacobian(prior.transform, a).slogdet()[1]
+    torch.testing.assert_close(prior.log_prob(prior.transform(a)), latent.log_prob(a) - log_det)
+    with pytest.raises(TypeError, match="Conv1d cannot be saved"):
+        prior.save(tmp_path / "prior")
+    randomise(monkeypatch)
+    fitted = opflow.fit(DATA, HOURS, partition=PaperFlow("domain", 2, operator=operator), **QUIET)
+    assert isinstance(fitted.transform.layers[0].conditioner.operator, torch.nn.Conv1d)
+
+
+def test_the_papers_partitions_refuse_uneven_axes():
+    with pytest.raises(ValueError, match="evenly spaced"):
+        opflow.fit(DATA, opflow.Grid.from_coords(np.arange(12) ** 2), partition="domain")
+
+
+def test_a_paired_prior_draws_one_function_and_names_its_density(paired, tmp_path):
+    white = torch.randn(2, 12)
+    pair = paired.flow.push(white)
+    assert paired.sample((3,)).shape == (3, 12) and torch.equal(paired.from_white(white), pair[0])
+    with pytest.raises(NotImplementedError, match="pair_log_prob"):
+        paired.log_prob(pair[0])
+    log_det = torch.autograd.functional.jacobian(paired.flow.push, white).view(24, 24).slogdet()[1]
+    expected = dist.Normal(0, 1).log_prob(white).sum() - log_det
+    paired.save(tmp_path / "prior")
+    for twin in paired, opflow.load(tmp_path / "prior"), paired.to(torch.float32):
+        torch.testing.assert_close(twin.pair_log_prob(*pair), expected, atol=1e-3, rtol=0)
+    assert paired.on(opflow.Grid(7, [(0, 11)])).sample().shape == (7,)
+    trace = pyro.poutine.trace(opflow.whiten(readings_model)).get_trace(paired)
+    assert trace.nodes["u"]["value"].shape == (12,) and trace.log_prob_sum().isfinite()
+
+
+def test_a_paired_prior_regresses_one_function(paired):
+    x, y = torch.tensor([2.0, 8.0]), torch.tensor([0.5, 1.4])
+    draws = paired.sample((60_000,))
+    truth = weighted(draws, dist.Normal(paired.at(draws, x), 0.5).log_prob(y).sum(1))
+    result = opflow.regress(paired, x, y, noise=0.5, sampler=Sampler(walkers=32), **QUIET)
+    assert_posterior(result.posterior["u"], *truth, slack=0.04)
+    assert opflow.impute(paired, [(x, y)], noise=0.5, **QUIET).posterior["u"].shape[2:] == (1, 12)
+    assert opflow.find_map(readings_model, paired, **QUIET)["u"].shape == (12,)
+
+
+def test_the_wasserstein_term_is_the_papers_formula():
+    latent = opflow.MaternGP(HOURS, 3.0, 0.5, channels=2, dtype=torch.float64)
+    kernel, batch = (
+        latent.correlation(HOURS.points),
+        torch.randn(7, 2, 12).double().requires_grad_(),
+    )
+    plain = sum(
+        a.mean(0).square().sum() + (a.T.cov() - kernel).square().sum() - kernel.square().sum()
+        for a in batch.unbind(1)
+    )
+    ours = 12 * wasserstein_term(batch.flatten(1), Colour(latent.factor))
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(term, batch)[0] for term in (ours, plain)))
+
+
+def test_f2id_is_the_closed_form(gp):
+    first, second = DATA[:40], np.random.default_rng(0).normal(size=(300, 12))
+    (m1, k1), (m2, k2) = ((part.mean(0), np.cov(part.T)) for part in (first, second))
+    shared = np.trace(sqrtm(sqrtm(k1) @ k2 @ sqrtm(k1))).real
+    expected = (np.square(m1 - m2).sum() + np.trace(k1 + k2) - 2 * shared) / 12
+    assert opflow.f2id(first, second) == pytest.approx(expected, rel=1e-6)
+    wider = opflow.MaternGP(HOURS, 4.0, 1.5, mean=2, variance=9)
+    assert opflow.f2id(gp, wider) == pytest.approx(2**2 + (3 - 1) ** 2, rel=1e-5)
+    with pytest.raises(ValueError, match="different shapes"):
+        opflow.f2id(first, second[:, :5])
+
+
+def test_the_map_of_a_gaussian_process_is_its_posterior_mean(gp):
+    found = opflow.find_map(readings_model, gp, **QUIET)
+    np.testing.assert_allclose(found["u"], exact()[0], atol=5e-3)
+
+
+def test_the_map_is_that_of_the_sites_own_values_on_all_the_readings():
+    counts = torch.poisson(torch.full((50,), 0.2))
+
+    def model():
+        rate = pyro.sample("rate", dist.Gamma(3.0, 2.0))
+        pyro.deterministic("twice", 2 * rate)
+        with pyro.plate("counts", 50, subsample_size=8) as batch:
+            pyro.sample("y", dist.Poisson(rate), obs=counts[batch])
+
+    found = opflow.find_map(model, **QUIET)
+    assert float(found["rate"]) == pytest.approx((2 + float(counts.sum())) / 52, rel=2e-3)
+    assert found["twice"] == 2 * found["rate"]
+
+
+def test_the_map_of_a_flow_counts_its_determinant(monkeypatch):
+    randomise(monkeypatch)
+    recipe = PaperFlow("domain", 2, 4, 3)
+    prior = opflow.fit(DATA / 5, HOURS, partition=recipe, dtype=torch.float64, **QUIET)
+
+    def depth(values):
+        u = torch.tensor(values, requires_grad=True)
+        value = -prior.log_prob(u) - dist.Normal(prior.at(u, X), NOISE).log_prob(Y).sum()
+        return value.item(), torch.autograd.grad(value, u)[0].numpy()
+
+    found = opflow.find_map(readings_model, prior, **QUIET)["u"]
+    np.testing.assert_allclose(found, minimize(depth, np.ones(12), jac=True).x, atol=1e-3)
+
+
+def test_a_density_with_no_mode_is_said_to_have_none(gp, monkeypatch):
+    monkeypatch.setattr(mode, "SHARED_STEPS", 1)
+    monkeypatch.setattr(mode, "MAX_STEPS", 1)
+    with pytest.warns(opflow.ConvergenceWarning, match="still rising"):
+        opflow.find_map(readings_model, gp, **QUIET)
+
+
+def test_a_plain_step_is_the_papers_update_of_the_latent_function(learned):
+    prior, size = learned.to(torch.float64), 1e-6
+    ensemble = PlainEnsemble(Target(lambda: readings_model(prior)), 2, 3)
+    ensemble.warm_up()
+    a = prior.base_dist.from_white(ensemble.walkers.position).requires_grad_()
+    fit = dist.Normal(prior.at(prior.transform(a), X), NOISE).log_prob(Y).sum()
+    slope = torch.autograd.grad(prior.base_dist.log_prob(a).sum() + fit, a)[0]
+    torch.manual_seed(1)
+    torch.rand_like(ensemble.walkers.excess)  # As a move does first.
+    expected = a + size / 2 * slope + size**0.5 * torch.randn_like(a)
+    torch.manual_seed(1)
+    ensemble.move(size**0.5)
+    moved = prior.base_dist.from_white(ensemble.walkers.position)
+    torch.testing.assert_close(moved, expected, atol=size / 100, rtol=0)
+
+
+@pytest.mark.parametrize("temperature", [1, 4])
+def test_algorithm_2_samples_the_posterior_at_its_temperature(monkeypatch, temperature):
+    monkeypatch.setattr(convergence, "MAX_RHAT", 1.05)
+
+    def model():
+        pyro.sample("y", dist.Normal(pyro.sample("a", dist.Normal(0.0, 1.0)), 1.0), obs=Y[1])
+
+    sampler = Sampler.algorithm_2(1300, 100, 4, rates=(0.4, 0.3), temperature=temperature)
+    result = opflow.sample(model, sampler=sampler, **QUIET)
+    assert result.posterior["a"].shape == (4, 300)
+    sizes = result.sample_stats["step_size"][0, [0, -1]] / temperature
+    np.testing.assert_allclose(sizes, [0.4 * 0.75 ** (103 / 1300), 0.3], rtol=1e-3)
+    assert_posterior(result.posterior["a"], 0.7, (temperature / 2) ** 0.5, slack=0.1)
+
+
+def test_a_run_of_fixed_length_starts_at_the_map_and_says_if_it_fell_short(gp):
+    sampler = Sampler.algorithm_2(steps=8, burn_in=0, thin=1, rates=(1e-9, 1e-9))
+    with pytest.warns(opflow.ConvergenceWarning, match="step budget"):
+        result = opflow.sample(readings_model, gp, sampler=sampler, **QUIET)
+    np.testing.assert_allclose(result.posterior["u"][2, 5], exact()[0], atol=5e-3)
