@@ -98,9 +98,7 @@ def growth():
     for what, sizes in larger.items():
         for name, own in step_costs(*sizes).items():
             slower, larger = own / base[name]
-            print(
-                f"10 x the {what}, a {name} step: {slower:.1f} x the time, {larger:.1f} x the memory"
-            )
+            print(f"10 x the {what}, a {name} step: time x {slower:.1f}, memory x {larger:.1f}")
 
 
 if __name__ == "__main__":

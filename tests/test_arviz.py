@@ -19,6 +19,7 @@ from examples import (
     assert_posterior,
     exact,
     hat_functions,
+    missed,
 )
 from scipy.stats import norm
 
@@ -46,9 +47,10 @@ def test_summary_and_sample_statistics(result):
 
 def test_pointwise_terms_and_predictions_are_right(result):
     predicted = result.posterior["u"].values @ hat_functions(X).T
-    expected = norm(predicted, NOISE).logpdf(Y.numpy())
+    sd = np.sqrt(NOISE**2 + np.diag(missed(X)).clip(0))  # One point is between grid points.
+    expected = norm(predicted, sd).logpdf(Y.numpy())
     np.testing.assert_allclose(result.log_likelihood["y"], expected, atol=1e-4)
-    assert_posterior(result.posterior_predictive["y"].values - predicted, 0, NOISE)
+    assert_posterior(result.posterior_predictive["y"].values - predicted, 0, sd)
     np.testing.assert_array_equal(result.observed_data["y"], Y)
 
 

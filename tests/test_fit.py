@@ -179,7 +179,7 @@ def spoiled(value):
         ([([0, 2], [1, 2])] * 20, {"grid": opflow.Grid(5)}, "outside the domain"),
         ([[1, 2], [1]], {}, "rows of one length"),
         (DATA * 1j, {}, "real numbers"),
-        (pd.DataFrame(DATA).assign(note="cloudy"), {}, "column 'note'"),
+        (pd.DataFrame(DATA).assign(note=1.0), {}, "column 'note'"),
         (DATA, {"limits": (0, None)}, "outside the limits"),
         (DATA, {"limits": (1, 0)}, "low < high"),
         (DATA + 1e12, {}, "cannot resolve"),

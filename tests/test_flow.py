@@ -85,7 +85,9 @@ def test_every_guide_is_a_change_of_variables_with_the_right_weight(flow):
         pytest.skip("the paper's architectures have no guide")
     size, like = flow.event_shape.numel(), flow.sample()
     design = (20 * torch.randn(3, size) / size**0.5).to(like)
-    gaussian = GaussianPosterior.of(flow.flow, design, design @ like.flatten())
+    gaussian = GaussianPosterior(
+        flow.flow, design, design @ like.flatten(), 0.5 + torch.rand_like(design[0])
+    )
     guide, white = Guide(gaussian), torch.randn_like(like)
     aim = gaussian.aim + 0.1 * torch.randn_like(gaussian.aim) * gaussian.aim.abs().clamp(max=1)
     u, log_weight = guide(white, aim)

@@ -1,5 +1,8 @@
 """Labelled data are read by their labels, wherever they come in."""
 
+import datetime
+import io
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -8,6 +11,7 @@ import xarray as xr
 from examples import HOURS, QUIET
 
 import pyro_opflow as opflow
+from pyro_opflow.training.levels import Course
 from pyro_opflow.training.reading import read_examples
 
 VALUES, AXIS = np.arange(36.0).reshape(3, 12), HOURS.coords[0]
@@ -59,3 +63,41 @@ def test_times_with_and_without_a_zone_are_not_mixed(zones):
     assert grid.locate(axis)[0].tolist() == [0, 86_400, 172_800]
     with pytest.raises(ValueError, match="time zone"):
         grid.locate(x)
+
+
+def csv_table(**options):
+    lines = ["date,station,00:00,06:00,12:00,18:30,"]
+    counts = np.random.default_rng(0).integers(100, size=(30, 4))
+    lines += [
+        f"2024-01-{d + 1:02},north,{','.join(map(str, row))}," for d, row in enumerate(counts)
+    ]
+    return pd.read_csv(io.StringIO("\n".join([*lines, "2024-01-31,,,,,,"])), **options), counts
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"index_col": 0, "parse_dates": True},
+        {"parse_dates": [0], "dtype_backend": "numpy_nullable"},
+    ],
+)
+def test_a_table_as_read_csv_returns_it_gives_the_clean_prior(monkeypatch, options):
+    monkeypatch.setattr(Course, "learn", lambda *_: None)
+    table, counts = csv_table(**options)
+    with pytest.warns(UserWarning, match="'station'"), pytest.warns(UserWarning, match="no value"):
+        prior = opflow.fit(table, **QUIET)
+    times = pd.to_timedelta([0, 6, 12, 18.5], "h")
+    clean = opflow.fit(counts, opflow.Grid.from_coords(times), **QUIET)
+    assert prior.grid == clean.grid
+    torch.testing.assert_close(prior.log_prob(counts), clean.log_prob(counts))
+    for x in ["3:00", "18:30"], [datetime.time(3), datetime.time(18, 30)]:
+        assert prior.at([0, 2, 4, 7], x).tolist() == [1, 7]
+
+
+def test_columns_that_may_be_data_are_never_guessed_at():
+    table = csv_table(index_col=0)[0].drop(columns="station")
+    with pytest.raises(ValueError, match=r"column 'id' holds numbers.*drop it"):
+        opflow.fit(table.assign(id=range(31)))
+    with pytest.raises(ValueError, match="column '06:00' must be real numbers"):
+        opflow.fit(table.assign(**{"06:00": "broken"}))

@@ -98,8 +98,10 @@ def test_noise_is_inferred_when_none_is_given(gp):
 def test_noise_is_inferred_for_each_channel():
     prior = opflow.MaternGP(HOURS, 4.0, 1.5, channels=["quiet", "loud"])
     y = torch.randn(2, 60) * torch.tensor([[0.05], [0.5]])
-    noise = opflow.regress(prior, np.linspace(0, 11, 60), y, **QUIET).posterior["noise"]
-    np.testing.assert_allclose(noise.mean(("chain", "draw")), y.std(1), rtol=0.15)
+    noise = opflow.regress(prior, np.arange(60) // 5, y, **QUIET).posterior["noise"]
+    np.testing.assert_allclose(
+        noise.mean(("chain", "draw")), y.view(2, 12, 5).var(2).mean(1).sqrt(), rtol=0.15
+    )
     assert noise.sel(channel="quiet").max() < noise.sel(channel="loud").min()
 
 

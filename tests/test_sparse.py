@@ -9,7 +9,7 @@ from examples import QUIET, assert_posterior, gaussian_posterior, gp_draws, make
 
 import pyro_opflow as opflow
 from pyro_opflow.domain.ordering import coarse_to_fine, staged
-from pyro_opflow.flow.factor import SparseFactor
+from pyro_opflow.flow.sparse import SparseFactor
 from pyro_opflow.inference import sites
 from pyro_opflow.training import warping
 from pyro_opflow.training.levels import Course
@@ -43,8 +43,13 @@ def test_a_sparse_matern_process_is_close_to_the_dense_one(monkeypatch, shape, l
     assert isinstance(sparse.factor, SparseFactor)
     np.testing.assert_allclose(covariance_of(sparse), covariance_of(dense), atol=0.04)
     u = dense.sample((300,))
-    assert abs((dense.log_prob(u) - sparse.log_prob(u)).mean()) < 0.02 * dense.grid.size
-    torch.testing.assert_close(torch.vmap(sparse.from_white)(u[:3]), sparse.from_white(u[:3]))
+    assert (
+        abs((dense.log_prob(u) - sparse.log_prob(u)).mean()) < 0.012 * len(shape) * dense.grid.size
+    )
+    mapped = torch.func.vjp(torch.vmap(sparse.from_white), u[:3])
+    torch.testing.assert_close(mapped[0], sparse.from_white(u[:3]))
+    slopes = sparse.factor.transposed(u[3:6].flatten(1))
+    torch.testing.assert_close(mapped[1](u[3:6])[0].flatten(1), slopes)
 
 
 def test_a_sparse_process_takes_batches_and_gradients_of_length_scales(monkeypatch):

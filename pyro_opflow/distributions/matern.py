@@ -17,8 +17,9 @@ from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import is_mapped
 from pyro_opflow.domain.kernels import SMOOTHNESSES, Kernel, matern
 from pyro_opflow.domain.ordering import coarse_to_fine, staged
-from pyro_opflow.flow.factor import DENSE_HEAD, DenseFactor, Factor, SparseFactor, neighbour_count
+from pyro_opflow.flow.factor import DenseFactor, Factor
 from pyro_opflow.flow.layers import Colour, Rescale
+from pyro_opflow.flow.sparse import DENSE_HEAD, SparseFactor, neighbour_count
 from pyro_opflow.flow.transform import OpFlowTransform
 
 JITTER = 1e-10

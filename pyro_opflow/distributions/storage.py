@@ -20,11 +20,12 @@ from torch import Tensor, nn
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.flow.conditioners import LevelConditioner, Unconditional
 from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.factor import DenseFactor, SparseFactor
+from pyro_opflow.flow.factor import DenseFactor
 from pyro_opflow.flow.fourier import FourierOperator
 from pyro_opflow.flow.layers import ActNorm, Colour, Confine, Rescale
 from pyro_opflow.flow.operator import NeuralOperator
 from pyro_opflow.flow.partitions import ChannelHalves, Checkerboard, OperatorConditioner
+from pyro_opflow.flow.sparse import SparseFactor
 from pyro_opflow.flow.warp import Warp
 from pyro_opflow.seeding import seeded
 

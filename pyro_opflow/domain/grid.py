@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.arrays import as_floats
+from pyro_opflow.arrays import as_floats, from_text
 
 
 class Grid:
@@ -60,6 +60,7 @@ class Grid:
         self.names = tuple([names] if isinstance(names, str) else map(str, names or default))
         if len(self.names) != len(axes) or len(set(self.names)) != len(axes):
             raise ValueError(f"{len(axes)} axes need {len(axes)} different names; got {names}")
+        axes = list(map(from_text, axes))
         self.coords = tuple(map(_axis, axes, self.names))
         self.zoned = tuple(map(_has_zone, axes))
 
@@ -117,6 +118,7 @@ class Grid:
                 wanted = "(m,)" if self.ndim == 1 else f"(m, {self.ndim})"
                 raise ValueError(f"x must have shape {wanted} on this grid, not {tuple(x.shape)}")
             columns = [x[:, i] for i in range(self.ndim)]
+        columns = list(map(from_text, columns))
         for column, axis, zoned in zip(columns, self.coords, self.zoned, strict=True):
             dated = axis.dtype.kind == "M" and _times(column) is not None
             if dated and _has_zone(column) != zoned:

@@ -1,5 +1,6 @@
 """Matching pandas and xarray labels to a grid and its channels."""
 
+import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -7,24 +8,54 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from pyro_opflow.arrays import as_floats
+from pyro_opflow.arrays import as_floats, from_text
 from pyro_opflow.domain.grid import Grid
 
 Channels = tuple[str | int, ...] | None
 
 
 def from_pandas(table: pd.DataFrame | pd.Series) -> xr.DataArray:
-    """A row of values, or a table of them. Text labels are read as numbers where they all are."""
+    """A row of values, or a table of them. Text labels are read as numbers or times if all are."""
     if isinstance(table, pd.Series):
         return from_pandas(table.to_frame().T)[0]
+    table = _without_notes(table)
     columns = [as_floats(table.iloc[:, i], f"column {n!r}") for i, n in enumerate(table.columns)]
     values = np.stack([column.numpy() for column in columns], 1)
     name, labels = table.columns.name or "x", table.columns
     if isinstance(labels, pd.RangeIndex) and not labels.name:
         return xr.DataArray(values, dims=("function", name))  # Positions, not labels.
-    if is_text(labels) and not (numbers := pd.to_numeric(labels, errors="coerce")).hasnans:
-        labels = numbers
-    return xr.DataArray(values, {name: (name, labels)}, ("function", name))
+    return xr.DataArray(values, {name: (name, from_text(labels))}, ("function", name))
+
+
+def _without_notes(table: pd.DataFrame) -> pd.DataFrame:
+    """Less the columns that hold no number and whose label is no coordinate, such as comments."""
+    labels = table.columns
+    if pd.api.types.infer_dtype(from_text(labels)) not in ("string", "mixed", "mixed-integer"):
+        return table
+    named = np.array([is_text(from_text([label])) for label in labels])
+    notes = np.array([own and _is_note(table.iloc[:, i]) for i, own in enumerate(named)])
+    empty = named & table.isna().all().to_numpy() & (named.mean() < 0.5)
+    if (strays := named & ~notes & ~empty).any() and strays.mean() < 0.5 * (~notes).mean():
+        raise ValueError(
+            f"column {labels[strays][0]!r} holds numbers, but its label is no coordinate like the "
+            "others': drop it, or make it the index"
+        )
+    if notes.all():
+        raise ValueError("no column of the table holds numbers")
+    if notes.any():
+        warnings.warn(
+            f"left out the columns {labels[notes].tolist()}: they hold no numbers", stacklevel=2
+        )
+    kept = ~notes & ~empty
+    return table.iloc[:, kept].set_axis(pd.Index(labels[kept].tolist(), name=labels.name), axis=1)
+
+
+def _is_note(column: pd.Series) -> bool:
+    present = column.dropna()
+    numbers = (
+        column.dtype.kind not in "mM" and pd.to_numeric(present, errors="coerce").notna().any()
+    )
+    return len(present) > 0 and not numbers
 
 
 def is_text(labels: Any) -> bool:

@@ -18,10 +18,13 @@ class Bend:
 
     :param knobs: ``(..., knob)``: a shift, a log-scale and, for a spline, `3 * bins - 1` more.
         All zeros give the identity.
+    :param unit: What the outputs are measured in.
     """
 
-    def __init__(self, knobs: Tensor) -> None:
+    def __init__(self, knobs: Tensor, unit: Tensor | None = None) -> None:
         self.shift, self.log_scale = knobs[..., 0], _squash(knobs[..., 1], MAX_LOG_SCALE)
+        if unit is not None:
+            self.shift, self.log_scale = self.shift / unit, self.log_scale - unit.log()
         self.scale, self.is_affine = self.log_scale.exp(), knobs.shape[-1] == 2
         if not self.is_affine:
             self.knots = _knots(knobs[..., 2:])

@@ -16,14 +16,12 @@ from itertools import pairwise, takewhile
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from pyro_opflow.flow.bijections import Bend
 from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.layers import Colour, Rescale
 from pyro_opflow.flow.transform import OpFlowTransform
-from pyro_opflow.flow.unwarp import unwarp
-from pyro_opflow.flow.warp import Warp
 
 MIN_PRECISION = 1e-6
 MAX_HEAD = 1280
@@ -32,25 +30,33 @@ PIECES, REACH = 5, 3.5
 
 
 class GaussianPosterior:
-    """Of the innovations under the flow's Gaussian alone: the `head`, then the rest in `basis`.
+    """Of the innovations, were they independent Gaussians: the `head`, then the rest in `basis`.
 
     :param flow: From white noise to data.
-    :param design: With `values`, readings of the Gaussian itself; `of` takes any.
+    :param design: With `values`, readings of the flow's Gaussian, before any warp.
+    :param scales: The sd that each innovation is taken to have, and is measured in. By default 1.
     :param basis: Another posterior's, if their aims are to be compared.
     :ivar aim: ``(..., 2, innovation)``: each one's mean, and the log precision that readings add.
     """
 
     @torch.no_grad()
     def __init__(
-        self, flow: OpFlowTransform, design: Tensor, values: Tensor, basis: Tensor | None = None
+        self,
+        flow: OpFlowTransform,
+        design: Tensor,
+        values: Tensor,
+        scales: Tensor | None = None,
+        basis: Tensor | None = None,
     ) -> None:
-        couplings, (colour, units, *_) = _split(flow)
+        couplings, (colour, units, *_) = split(flow)
         self.flow, self.design, self.dtype = flow, design, units.loc.dtype
+        self.scales = torch.ones_like(design[..., 0, :]) if scales is None else scales
         self.couplings = [c for c in couplings if _end(c) <= MAX_HEAD]
         self.head = _end(self.couplings[-1]) if self.couplings else 0
         everything = torch.arange(design.shape[-1], device=design.device)
         self.order = colour.factor.order if self.head else everything
-        rows = copy.deepcopy(colour).double().transposed(design * units.scale)[..., self.order]
+        rows = copy.deepcopy(colour).double().transposed(design * units.scale)
+        rows = (rows * self.scales[..., None, :])[..., self.order]
         rows, rest = rows.tensor_split([self.head], -1)
         self.basis = torch.linalg.qr(rest.mT).Q if basis is None else basis
         rows = torch.cat([rows, rest @ self.basis], -1)
@@ -63,22 +69,6 @@ class GaussianPosterior:
         mean = _solve(self.root, torch.linalg.solve_triangular(self.root.mT, pull, upper=True))
         self.aim = torch.stack([mean[..., 0], added.log()], -2).to(self.dtype)
 
-    @classmethod
-    @torch.no_grad()
-    def of(
-        cls, flow: OpFlowTransform, design: Tensor, values: Tensor, basis: Tensor | None = None
-    ) -> "GaussianPosterior":
-        colour, units, *rest = _split(flow)[1]
-        if any(isinstance(layer, Warp) for layer in rest):
-            precise, scale = copy.deepcopy(colour).double(), units.scale.double()
-
-            def root(index: Tensor) -> Tensor:
-                rows = scale.new_zeros(*index.shape, len(scale))
-                return precise.transposed(rows.scatter(-1, index[..., None], scale[index, None]))
-
-            design, values = unwarp(design, values, units.loc.double(), root, nn.Sequential(*rest))
-        return cls(flow, design, values, basis)
-
 
 class Guide:
     """Maps white noise to functions near a posterior. Each call may bring its own `aim`."""
@@ -88,6 +78,7 @@ class Guide:
         self.shape, self.tail = gaussian.flow.shape, list(gaussian.flow.layers)[len(couplings) :]
         self.order, self.rank = gaussian.order, gaussian.order.argsort()
         self.head, self.basis = gaussian.head, _cast(gaussian.basis, gaussian.dtype)
+        self.scales = gaussian.scales[..., self.order[: self.head]].to(gaussian.dtype)
         edges = sorted({0, gaussian.aim.shape[-1], *couplings, *map(_end, couplings.values())})
         self.sizes = [stop - start for start, stop in pairwise(edges)]
         self.levels: list[_GaussianLevel | _CoupledLevel] = []
@@ -95,13 +86,15 @@ class Guide:
             coarser, own = gaussian.root[..., start:stop, :stop].tensor_split([start], -1)
             rows, coupling = (coarser, own, gaussian.dtype), couplings.get(start)
             self.levels.append(
-                _CoupledLevel(coupling, *rows) if coupling else _GaussianLevel(*rows)
+                _CoupledLevel(coupling, self.scales[..., :stop], *rows)
+                if coupling
+                else _GaussianLevel(*rows)
             )
 
     @staticmethod
     def suits(flow: OpFlowTransform) -> bool:
         """Whether the flow is couplings from coarse to fine, and then a Gaussian."""
-        couplings, rest = _split(flow)
+        couplings, rest = split(flow)
         if [type(layer) for layer in rest[:2]] != [Colour, Rescale]:
             return False
         order, stop = rest[0].factor.order, 0
@@ -117,7 +110,8 @@ class Guide:
         """A function, and the log of the prior's density over the guide's there."""
         seen, rest = self._split(white)
         innovations, noise, width = self._run(seen, aim, undo=False)
-        values = self._join(innovations, seen, rest)
+        head, others = innovations.tensor_split([self.head], -1)
+        values = self._join(torch.cat([head * self.scales, others], -1), seen, rest)
         for layer in self.tail:
             values = layer(values)
         terms = width.log().sum(-1) + (seen.square() - noise.square()).sum(-1) / 2
@@ -190,7 +184,7 @@ class _CoupledLevel:
     """Each innovation gets a reading of its own, which shifts with the earlier innovations."""
 
     def __init__(
-        self, coupling: Coupling, coarser: Tensor, own: Tensor, dtype: torch.dtype
+        self, coupling: Coupling, scales: Tensor, coarser: Tensor, own: Tensor, dtype: torch.dtype
     ) -> None:
         diagonal = own.diagonal(0, -2, -1)[..., None]
         gain = diagonal / (diagonal.square() - 1).clamp(min=MIN_PRECISION)
@@ -198,23 +192,27 @@ class _CoupledLevel:
         # How a change of one value moves the later ones' readings, once the rest have followed.
         knock_on = torch.linalg.solve_triangular(own / diagonal, within, upper=False, left=False)
         self.conditioner = coupling.conditioner
+        self.known_scales, self.scales = scales.tensor_split([len(coupling.source)], -1)
         self.coarser, self.within, self.knock_on = (
             _cast(part, dtype) for part in (gain * coarser, within, knock_on)
         )
 
     def draw(self, white: Tensor, known: Tensor, *aim: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        bend = Bend(self.conditioner(known))
+        bend = self._bend(known)
         centre, width = self._steer(white, bend, *aim)
         noise = centre + width * white
         return bend(noise), noise, width
 
     def undo(self, noise: Tensor, known: Tensor, *aim: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        white, bend = noise, Bend(self.conditioner(known))
+        white, bend = noise, self._bend(known)
         # A value's steering depends on earlier ones alone, and only weakly, so this converges.
         for _ in range(min(noise.shape[-1], INVERSE_ROUNDS)):
             centre, width = self._steer(white, bend, *aim)
             white = (noise - centre) / width
         return bend(noise), white, width
+
+    def _bend(self, known: Tensor) -> Bend:
+        return Bend(self.conditioner(known * self.known_scales), self.scales)
 
     def _steer(
         self, white: Tensor, bend: Bend, off: Tensor, mean: Tensor, precision: Tensor
@@ -254,7 +252,7 @@ def _through_spline(bend: Bend, reading: Tensor, error: Tensor) -> tuple[Tensor,
     return mean, (weights * (variance + (centre - mean) ** 2)).sum(0).sqrt()
 
 
-def _split(flow: OpFlowTransform) -> tuple[list[Any], list[Any]]:
+def split(flow: OpFlowTransform) -> tuple[list[Any], list[Any]]:
     """The couplings that the flow starts with, and its other layers."""
     couplings = list(takewhile(lambda layer: isinstance(layer, Coupling), flow.layers))
     return couplings, list(flow.layers)[len(couplings) :]

@@ -18,16 +18,10 @@ from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.domain.ordering import nearest, staged
 from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.factor import (
-    POINTS_AT_ONCE,
-    DenseFactor,
-    Factor,
-    SparseFactor,
-    conditionals,
-    neighbour_count,
-)
+from pyro_opflow.flow.factor import DenseFactor, Factor
 from pyro_opflow.flow.layers import ActNorm, Colour, Confine, Layer, Rescale
 from pyro_opflow.flow.partitions import OperatorConditioner, operator_coupling
+from pyro_opflow.flow.sparse import POINTS_AT_ONCE, SparseFactor, conditionals, neighbour_count
 from pyro_opflow.flow.warp import Warp
 from pyro_opflow.seeding import seeded
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.distributions.prior import FunctionPrior
-from pyro_opflow.flow.guide import MAX_HEAD, GaussianPosterior, Guide
+from pyro_opflow.flow.aiming import aim_at
+from pyro_opflow.flow.guide import MAX_HEAD, Guide
 from pyro_opflow.inference.convergence import diagnose
 from pyro_opflow.inference.ensemble import Ensemble
 from pyro_opflow.inference.langevin import Walkers
@@ -84,7 +85,7 @@ class _Regressions:
         self.guide = self.places = None
         flow = prior.flow
         if Guide.suits(flow):
-            gaussian = GaussianPosterior.of(flow, design, values)
+            gaussian = aim_at(flow, design, values)
             self.guide, self.aim = Guide(gaussian), gaussian.aim
             self.places = places_on(prior.grid, design.shape[-1], self.device)
 

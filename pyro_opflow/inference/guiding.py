@@ -13,6 +13,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from pyro_opflow.flow.aiming import aim_at
 from pyro_opflow.flow.guide import GaussianPosterior, Guide
 from pyro_opflow.inference.steering import Steering
 from pyro_opflow.inference.target import Target
@@ -178,12 +179,12 @@ class _Probe:
         places = self.points[:bases, leaders]
         middle = int((places - places.mean(0)).norm(dim=1).argmin())
 
-        def at(base: int, basis: Tensor | None = None) -> GaussianPosterior:
+        def at(base: int, like: GaussianPosterior | None = None) -> GaussianPosterior:
             own = self.curvature(base)[0] if curvature is None else curvature
-            return GaussianPosterior.of(self.flow, *self._readings(own, base), basis)
+            return aim_at(self.flow, *self._readings(own, base), like)
 
         typical = at(middle)
-        aims = [(typical if b == middle else at(b, typical.basis)).aim for b in range(bases)]
+        aims = [(typical if b == middle else at(b, typical)).aim for b in range(bases)]
         return Steering.fit(typical, leaders, self.points[:bases], torch.stack(aims))
 
     def _readings(self, curvature: Tensor, base: int) -> tuple[Tensor, Tensor]:

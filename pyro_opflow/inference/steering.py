@@ -19,6 +19,7 @@ class Steering:
 
     guide: Guide
     design: Tensor
+    scales: Tensor
     leaders: Tensor
     frame: Tensor  # The leaders' mean and sd.
     response: Tensor  # (feature, *aim)
@@ -35,7 +36,14 @@ class Steering:
         ridge = RIDGE * torch.arange(features.shape[1]).clamp(max=1).to(features).diag()
         weights = torch.linalg.solve(features.T @ features + ridge, features.T)
         response = torch.tensordot(weights, aims.double(), 1).to(aims)
-        return cls(Guide(gaussian), gaussian.design, leaders, frame.to(positions), response)
+        return cls(
+            Guide(gaussian),
+            gaussian.design,
+            gaussian.scales,
+            leaders,
+            frame.to(positions),
+            response,
+        )
 
     def aim(self, position: Tensor) -> Tensor:
         if not len(self.leaders):
@@ -50,11 +58,15 @@ class Steering:
         return replace(self, response=response)
 
     def state(self) -> list[Tensor]:
-        return [self.design, self.leaders, self.frame, self.response]
+        return [self.design, self.scales, self.leaders, self.frame, self.response]
 
     @classmethod
-    def restore(cls, flow: OpFlowTransform, design: Tensor, *rest: Tensor) -> Steering:
-        return cls(Guide(GaussianPosterior(flow, design, design[..., 0])), design, *rest)
+    def restore(
+        cls, flow: OpFlowTransform, design: Tensor, scales: Tensor, *rest: Tensor
+    ) -> Steering:
+        return cls(
+            Guide(GaussianPosterior(flow, design, design[..., 0], scales)), design, scales, *rest
+        )
 
 
 def _features(values: Tensor, frame: Tensor) -> Tensor:

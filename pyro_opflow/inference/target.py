@@ -18,6 +18,7 @@ from pyro_opflow.inference.sites import MISTAKES, ModelError, survey
 from pyro_opflow.seeding import seeded
 
 WORK_PER_CALL = 12_000_000  # Numbers held for the backward pass at one time.
+FEW = 16  # Fewer walkers at a time are slow enough to be worth four times the memory.
 MAX_ATTEMPTS = 300
 
 
@@ -102,7 +103,8 @@ class Target:
         blank = self._blank if blank is None else blank
         groups = max([1, *(len(index) for index, _ in batches.values())])
         room = WORK_PER_CALL if gradient else 4 * WORK_PER_CALL
-        width = max(1, room // (self.work * groups)) if self.maps_walkers else 1
+        fitting = room / (self.work * groups) if self.maps_walkers else 0
+        width = max(1, int(max(fitting, min(4 * fitting, FEW))))
 
         def robustly(start: int, stop: int) -> Walkers:
             self.before_each_call()

@@ -22,9 +22,10 @@ from pyro_opflow.flow.conditioners import (
 from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.factor import Factor
 from pyro_opflow.flow.operator import NeuralOperator
+from pyro_opflow.flow.sparse import DENSE_HEAD
 from pyro_opflow.training.loop import TOLERANCE, Batch, Lesson, Trainer
 
-WIDTH, MODES = 20, 12
+WIDTH, FINE_WIDTH, MODES = 20, 12, 12
 SPLINE_VALUES, BINS = 16, 6
 MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = 1200, 5e-3, 0.2
 VALUES_PER_BATCH, VALUES_PER_CHECK, MAX_CHECKED = 4096, 100_000, 400_000
@@ -99,7 +100,8 @@ class Course:
             neighbours = 2 * self.sites.shape[1] * (1 + several_channels)
             features = SOURCE_FEATURES, TARGET_FEATURES, knob_count(bins)
             source, target = self.sites[coarser], self.sites[level]
-            operator = NeuralOperator(source, target, features, WIDTH, MODES, neighbours)
+            width = WIDTH if level.start < DENSE_HEAD else FINE_WIDTH
+            operator = NeuralOperator(source, target, features, width, MODES, neighbours)
             low, high = self.values[:, : level.stop].aminmax(dim=0)
             margin = 3 * self.noise[: level.stop]
             span = torch.stack([low - margin, high + margin])

@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.arrays import as_floats
+from pyro_opflow.arrays import as_floats, from_text
 from pyro_opflow.distributions.prior import MAX_DENSE
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import stencil
@@ -68,7 +68,7 @@ def as_table(data: Any, channels: Channels) -> Table | None:
     if not isinstance(data, pd.Series | pd.DataFrame) or data.index.nlevels < 2:
         return None
     table = data.to_frame() if isinstance(data, pd.Series) else data
-    named = is_text(table.columns) and pd.to_numeric(table.columns, errors="coerce").hasnans
+    named = is_text(table.columns) and is_text(from_text(table.columns))
     if table.shape[1] > 1 and not named:
         return None  # A wide table whose rows have several labels.
     function, labels = pd.factorize(table.index.get_level_values(0), sort=True)
@@ -82,6 +82,7 @@ def as_table(data: Any, channels: Channels) -> Table | None:
         channels = tuple(table.columns)
     y = [as_floats(table.iloc[:, i], f"column {n!r}").double() for i, n in enumerate(table.columns)]
     x = table.index.droplevel(0).to_frame(index=False)
+    x = pd.DataFrame({name: from_text(column) for name, column in x.items()})
     return Table(function, x, torch.stack(y, 1), labels, channels if len(y) > 1 else None)
 
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.domain.ordering import coarse_to_fine, staged
-from pyro_opflow.flow.factor import DENSE_HEAD, DenseFactor, Factor, SparseFactor, neighbour_count
+from pyro_opflow.flow.factor import DenseFactor, Factor
 from pyro_opflow.flow.layers import Colour, Layer, Rescale
+from pyro_opflow.flow.sparse import DENSE_HEAD, SparseFactor, neighbour_count
 from pyro_opflow.training.gaussian import best_factor, local_covariances, telling_first
 from pyro_opflow.training.material import Material
 

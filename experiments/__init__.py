@@ -1,0 +1,1 @@
+"""The experiments of the OpFlow paper. docs/paper.md gives their results."""

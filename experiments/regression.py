@@ -1,0 +1,189 @@
+"""Posteriors beside the truth, and the bias of the published target."""
+
+import warnings
+from functools import partial
+
+import arviz as az
+import matplotlib.pyplot as plt
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from scipy.optimize import minimize
+
+import pyro_opflow as opflow
+from experiments.generation import ROUGH, SHORT, SMOOTH
+from experiments.lab import QUIET
+from experiments.processes import NOISE, Matern, Waveforms
+from pyro_opflow.domain.kernels import matern
+from pyro_opflow.verbs.check import score
+
+REFERENCE_DRAWS = 20_000
+STEPS_PER_SECOND = 20  # Of Algorithm 2, for each second of training, when not at full size.
+
+
+def posteriors(lab, process, read, y, partition, latent, rate, steps):
+    """Each method's draws, ``(chain, draw, *shape)``."""
+    steps = steps if lab.full else max(int(STEPS_PER_SECOND * lab.seconds), 60)
+    published = opflow.Sampler.algorithm_2(steps, steps // 20, 10, (rate, 0.8 * rate))
+    paper, ours = lab.paper(process, partition, latent), opflow.Sampler()
+    methods = {
+        "default": (lab.default(process), ours),
+        f"{partition}, Algorithm 2": (paper, published),
+    }
+    if paper.grid.size <= 128:  # This tells the prior's error from the sampler's.
+        methods[f"{partition}, our sampler"] = (
+            paper,
+            opflow.Sampler(seconds=None if lab.full else 1.5 * lab.seconds),
+        )
+    x, options = paper.grid.points[read], {"noise": NOISE, **QUIET}
+    with warnings.catch_warnings(action="ignore", category=opflow.ConvergenceWarning):
+        results = {
+            n: opflow.regress(p, x, y, sampler=s, **options) for n, (p, s) in methods.items()
+        }
+    return {name: torch.tensor(result.posterior["u"].values) for name, result in results.items()}
+
+
+def least_ess(chains):
+    values = chains.flatten(2)[..., :: -(-chains[0, 0].numel() // 64)].movedim(2, 0).numpy()
+    return min(float(np.ravel(az.ess(value))[0]) for value in values) if chains.numel() else 0.0
+
+
+def errors(chains, mean, sd):
+    draws = chains.flatten(0, 1).double()
+    return {
+        "mean error, in sd": float(((draws.mean(0) - mean) / sd).square().mean().sqrt()),
+        "sd ratio": float((draws.std(0) / sd).log().mean().exp()),
+        "least ESS": least_ess(chains),
+    }
+
+
+def picture(draws, read, y, truth=None):
+    field = next(iter(draws.values())).ndim == 4
+    figure, axes = plt.subplots(
+        1 + field,
+        len(draws),
+        figsize=(4 * len(draws), 3.5 * (1 + field)),
+        sharey=True,
+        squeeze=False,
+        layout="constrained",
+    )
+    for column, (name, chains) in zip(axes.T, draws.items(), strict=True):
+        values = chains.flatten(0, 1)
+        mean, sd = values.mean(0), values.std(0)
+        column[0].set_title(name)
+        if field:
+            for ax, image in zip(column, (mean, sd), strict=True):
+                figure.colorbar(ax.imshow(image))
+                ax.plot(read % mean.shape[1], read // mean.shape[1], "w.", ms=3)
+            continue
+        column[0].fill_between(range(len(mean)), mean - 2 * sd, mean + 2 * sd, alpha=0.2)
+        column[0].plot(values[:: max(len(values) // 4, 1)].T, "C0", lw=0.5)
+        column[0].plot(mean, "C0", read, y, "k.")
+        if truth is not None:
+            column[0].plot(truth, "C3", lw=0.7)
+    return figure
+
+
+def against_the_truth(process, choose, lab, partition="domain", latent=ROUGH, rate=5e-3):
+    function = process.sample(1).flatten()
+    read = choose(len(function))
+    y = function[read] + NOISE * torch.randn(len(read))
+    truth = process.posterior(read, y, REFERENCE_DRAWS)
+    steps = 40_000 // len(process.shape)
+    draws = posteriors(lab, process, read, y, partition, latent, rate, steps)
+    if process.bound < np.inf:
+        draws["a GP with no bounds"] = (
+            Matern(process.shape).posterior(read, y, 4000).unflatten(0, (4, -1))
+        )
+    rows = {name: errors(chains, truth.mean(0), truth.std(0)) for name, chains in draws.items()}
+    return rows, picture({"truth": truth[None]} | draws, read, y)
+
+
+def scattered(count, size):
+    return torch.randperm(size)[:count]
+
+
+def strips(size):
+    return torch.arange(size).view(32, 32)[torch.randperm(32)[:4]].flatten()
+
+
+def likeliest_process(size, read, y):
+    """Posterior draws of the Matérn process that makes the readings likeliest."""
+    points = torch.linspace(0, 1, size).double()[:, None]
+
+    def depth(logs, nu):
+        lengthscale, variance = torch.tensor(logs).exp()
+        gram = variance * matern(points[read], lengthscale[None], nu) + NOISE**2 * torch.eye(len(y))
+        return -float(dist.MultivariateNormal(0 * gram[0], gram).log_prob(y.double()))
+
+    fits = [
+        (minimize(depth, [start, 0.0], (nu,), "Nelder-Mead", bounds=[(-8, 2), (-6, 6)]), nu)
+        for nu in (0.5, 1.5, 2.5)
+        for start in (-6.0, -3.0)
+    ]
+    found, nu = min(fits, key=lambda fit: fit[0].fun)
+    lengthscale, variance = np.exp(found.x)
+    prior = opflow.MaternGP(opflow.Grid(size), lengthscale, nu, variance=variance)
+    return torch.tensor(
+        opflow.regress(prior, points[read], y, noise=NOISE, **QUIET).posterior["u"].values
+    )
+
+
+def seismic(lab):
+    process = Waveforms(lab.waveforms)
+    waveform = process.records[1]
+    read, hidden = torch.randperm(len(waveform)).tensor_split([len(waveform) // 10])
+    y = waveform[read] + NOISE * torch.randn(len(read))
+    draws = posteriors(lab, process, read, y, "domain", SHORT, 1e-3, 40_000)
+    draws["the likeliest GP"], rows = likeliest_process(len(waveform), read, y), {}
+    for name, chains in draws.items():
+        crps, coverage = score((chains.flatten(0, 1) - waveform)[:, hidden])
+        rows[name] = {"CRPS": crps, "90% intervals cover": coverage, "least ESS": least_ess(chains)}
+    return rows, picture(draws, read, y, waveform)
+
+
+def bias(lab):
+    """One sampler and one learned prior, with and without the flow's log-determinant."""
+    days = opflow.datasets.solar()[:, 28:72:4]
+    prior = opflow.fit(days, training=opflow.Training(seconds=2 * lab.seconds), **QUIET)
+    read, y = torch.tensor([1, 4, 7]), torch.tensor([310.0, 640.0, 420.0])
+
+    def model(published):
+        u = pyro.sample("u", prior)
+        pyro.sample("y", dist.Normal(u[read], 80.0).to_event(1), obs=y)
+        if published:
+            pyro.factor("determinant", prior.to_white(u)[1])
+
+    paths = prior.sample((1_000_000,)).double()
+    weights = dist.Normal(paths[:, read], 80.0).log_prob(y).sum(1).softmax(0)
+    mean, draws = weights @ paths, {}
+    for name, published in ("our target", False), ("the published target", True):
+        result = opflow.sample(
+            model, published, sampler=opflow.Sampler(seconds=lab.seconds), **QUIET
+        )
+        draws[name] = torch.tensor(result.posterior["u"].values)
+    sd = (weights @ (paths - mean) ** 2).sqrt()
+    truth = paths[torch.multinomial(weights, 4000, replacement=True)][None]
+    return {n: errors(d, mean, sd) for n, d in draws.items()}, picture(
+        {"truth": truth} | draws, read, y
+    )
+
+
+CURVE, FIELD = Matern((128,)), Matern((32, 32))
+EXPERIMENTS = {
+    "regression/gp": partial(against_the_truth, CURVE, partial(scattered, 6)),
+    "regression/tgp": partial(against_the_truth, Matern((128,), bound=1.2), partial(scattered, 4)),
+    "regression/grf": partial(against_the_truth, FIELD, partial(scattered, 32)),
+    "regression/strips": partial(against_the_truth, FIELD, strips),
+    "regression/codomain-gp": partial(
+        against_the_truth,
+        CURVE,
+        partial(scattered, 6),
+        partition="codomain",
+        latent=SMOOTH,
+        rate=5e-5,
+    ),
+    "regression/seismic": seismic,
+    "bias": bias,
+}
