@@ -29,6 +29,9 @@ def recover(shape, nu=1.5):
     data = functions(grid, 2001, nu)
     prior = timed(f"fit, 2,000 functions of {shape}", opflow.fit, data[1:], grid, **QUIET)
     print(f"  {prior.report}")
+    draws = timed("  100 draws", prior.sample, (100,))
+    timed("  their log_prob", prior.log_prob, draws)
+    timed("  on a grid one point larger", prior.on, opflow.Grid([n + 1 for n in shape]))
     read, truth = torch.randperm(grid.size)[:200], data[0].flatten().numpy()
     y = truth[read] + 0.1 * np.random.default_rng(0).normal(size=200)
     result = timed("regress", opflow.regress, prior, grid.points[read], y, noise=0.1, **QUIET)
@@ -63,13 +66,12 @@ def cost(step):
 
 
 def step_costs(shape, examples, readings):
-    """Of a training step on the finest level, and of a gradient of 32 walkers."""
-    grid, costs = opflow.Grid(shape), {}
+    """Of a training step on every level, and of a gradient of 32 walkers."""
+    grid, costs = opflow.Grid(shape), {"training": 0}
 
     def measure(course, level, *_):
         coupling, lesson = course._coupling(level), course._lesson(level, 1, None)
-        if level.stop == grid.size:
-            costs["training"] = cost(lambda: lesson.loss(coupling, *lesson.batches(1)).backward())
+        costs["training"] += cost(lambda: lesson.loss(coupling, *lesson.batches(1)).backward())
         return coupling, 0
 
     learn, levels.Course.learn = levels.Course.learn, measure

@@ -42,7 +42,7 @@ def main(arguments=None):
         pyro.set_rng_seed(0)
         began, stem = time.perf_counter(), options.out / name.replace("/", "_")
         rows, figure = EXPERIMENTS[name](lab)
-        table = pd.DataFrame(rows).T.to_string(float_format="{:.3f}".format, na_rep="")
+        table = pd.DataFrame(rows).T.to_string(float_format="{:.3g}".format, na_rep="")
         options.out.mkdir(parents=True, exist_ok=True)
         stem.with_suffix(".txt").write_text(table + "\n")
         figure.savefig(stem.with_suffix(".png"), dpi=90)

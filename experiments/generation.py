@@ -15,9 +15,8 @@ CASES = {
     "gp": (Matern((256,)), SHORT, SMOOTH),
     "tgp": (Matern((256,), bound=1.2), ROUGH, SMOOTH),
     "grf": (Matern((64, 64)), ROUGH, SMOOTH),
-    "tgrf": (Matern((64, 64), bound=2.0), ROUGH, SMOOTH),
+    "tgrf": (Matern((64, 64), bound=2.0), ROUGH, SMOOTH),  # Also the second codomain case.
     "codomain-gp": (Matern((256,), nu=0.5), ROUGH, ROUGH),
-    "codomain-tgrf": (Matern((64, 64), bound=2.0), ROUGH, SMOOTH),
     "seismic": (None, SHORT, SHORT),
 }
 BINS = 40
@@ -107,10 +106,6 @@ def ablation(lab):
 
 EXPERIMENTS = (
     {f"generation/{case}": partial(generation, case) for case in CASES}
-    | {
-        f"resolution/{case}": partial(resolution, case)
-        for case in CASES
-        if case not in ("seismic", "tgrf")
-    }
+    | {f"resolution/{case}": partial(resolution, case) for case in CASES if case != "seismic"}
     | {"ablation": ablation}
 )

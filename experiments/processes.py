@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,10 @@ class Matern:
     shape: tuple[int, ...]
     nu: float = 1.5
     bound: float = math.inf
+
+    def examples(self, count):
+        """To learn from, with their groups."""
+        return self.sample(count), None
 
     def sample(self, count):
         process = self._process()
@@ -51,20 +56,24 @@ class Matern:
 
 @dataclass(frozen=True)
 class Waveforms:
-    """A file's records, in units of their sd. The last is kept for regression."""
+    """A file's records, in units of their sd. Those of every fifth group are the unseen truth."""
 
     path: Path
 
-    @property
+    @cached_property
     def records(self):
         with np.load(self.path) as file:
             values = torch.tensor(file["values"]).float()
             groups = file["group"] if "group" in file else np.arange(len(values))
-        return values[torch.tensor(groups != groups[-1])] / values.std(), values[-1] / values.std()
+        return values / values.std(), torch.tensor(np.unique(groups, return_inverse=True)[1])
 
     @property
     def shape(self):
-        return tuple(self.records[1].shape)
+        return tuple(self.records[0].shape[1:])
+
+    def examples(self, count):
+        return tuple(part[self.records[1] % 5 > 0][:count] for part in self.records)
 
     def sample(self, count):
-        return self.records[0][:count]
+        unseen = self.records[0][self.records[1] % 5 == 0]
+        return unseen[torch.randperm(len(unseen))[:count]]

@@ -3,7 +3,6 @@
 import warnings
 from functools import partial
 
-import arviz as az
 import matplotlib.pyplot as plt
 import numpy as np
 import pyro
@@ -16,6 +15,7 @@ from experiments.generation import ROUGH, SHORT, SMOOTH
 from experiments.lab import QUIET
 from experiments.processes import NOISE, Matern, Waveforms
 from pyro_opflow.domain.kernels import matern
+from pyro_opflow.inference.convergence import diagnose
 from pyro_opflow.verbs.check import score
 
 REFERENCE_DRAWS = 20_000
@@ -41,12 +41,15 @@ def posteriors(lab, process, read, y, partition, latent, rate, steps):
         results = {
             n: opflow.regress(p, x, y, sampler=s, **options) for n, (p, s) in methods.items()
         }
-    return {name: torch.tensor(result.posterior["u"].values) for name, result in results.items()}
+    draws = {name: torch.tensor(result.posterior["u"].values) for name, result in results.items()}
+    for name in [name for name, chains in draws.items() if not chains.numel()]:
+        print(f"{name}: no draws, as its time ended during warm-up")
+        del draws[name]
+    return draws
 
 
 def least_ess(chains):
-    values = chains.flatten(2)[..., :: -(-chains[0, 0].numel() // 64)].movedim(2, 0).numpy()
-    return min(float(np.ravel(az.ess(value))[0]) for value in values) if chains.numel() else 0.0
+    return float(diagnose(chains.flatten(2)[:, None]).ess.min())
 
 
 def errors(chains, mean, sd):
@@ -132,7 +135,7 @@ def likeliest_process(size, read, y):
 
 def seismic(lab):
     process = Waveforms(lab.waveforms)
-    waveform = process.records[1]
+    waveform = process.sample(1)[0]
     read, hidden = torch.randperm(len(waveform)).tensor_split([len(waveform) // 10])
     y = waveform[read] + NOISE * torch.randn(len(read))
     draws = posteriors(lab, process, read, y, "domain", SHORT, 1e-3, 40_000)

@@ -101,3 +101,5 @@ def test_columns_that_may_be_data_are_never_guessed_at():
         opflow.fit(table.assign(id=range(31)))
     with pytest.raises(ValueError, match="column '06:00' must be real numbers"):
         opflow.fit(table.assign(**{"06:00": "broken"}))
+    with pytest.raises(ValueError, match="pass midnight"):
+        opflow.fit(table[["06:00", "12:00", "18:30", "00:00"]])

@@ -15,6 +15,7 @@ from torch.utils.data import Dataset, TensorDataset
 import pyro_opflow as opflow
 from pyro_opflow import Training
 from pyro_opflow.training import levels, loop, stream
+from pyro_opflow.training.source import Source
 
 DATA = regimes(400)[:, 3:6]
 SCRIPT = """
@@ -158,3 +159,12 @@ def test_a_larger_one_streams_and_keeps_held_out_groups_apart(monkeypatch):
     assert np.isin(groups[first], list(held_out)).sum() == prior.report.held_out
     assert prior.report.trained_on == 3000 - 150 * len(held_out)
     assert prior.report.gain > 1
+
+
+def test_a_stream_holds_no_copy_of_a_held_out_example(monkeypatch):
+    monkeypatch.setattr(stream, "RESIDENT_VALUES", 200 * 3)
+    material = Source(Archive(np.tile(DATA, (3, 1))), None, None, None, 0).material(torch.float32)
+    fresh, held_out = material.more(150)[0], material.examples.values[material.held_out]
+    assert 100 < len(fresh) < 150 and not torch.isin(fresh[:, 0], held_out[:, 0]).any()
+    prior = opflow.fit(Archive(DATA), partition=SMALL, **QUIET)
+    assert prior.report.trained_on + prior.report.held_out == len(DATA)

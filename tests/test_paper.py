@@ -1,5 +1,7 @@
 """The paper's architectures, its two algorithms, its metric and its MAP."""
 
+from itertools import combinations
+
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -126,16 +128,19 @@ def test_a_paired_prior_regresses_one_function(paired):
     assert opflow.find_map(readings_model, paired, **QUIET)["u"].shape == (12,)
 
 
-def test_the_wasserstein_term_is_the_papers_formula():
+def test_the_wasserstein_term_is_the_papers_formula_without_its_bias():
     latent = opflow.MaternGP(HOURS, 3.0, 0.5, channels=2, dtype=torch.float64)
     kernel, batch = (
         latent.correlation(HOURS.points),
         torch.randn(7, 2, 12).double().requires_grad_(),
     )
-    plain = sum(
-        a.mean(0).square().sum() + (a.T.cov() - kernel).square().sum() - kernel.square().sum()
-        for a in batch.unbind(1)
-    )
+    pairs = [
+        (a.outer(a) - kernel, b.outer(b) - kernel)
+        for f, g in combinations(batch, 2)
+        for a, b in zip(f, g, strict=True)
+    ]
+    plain = sum((a * b).sum() for a, b in pairs) / 21 - 2 * kernel.square().sum()
+    plain = plain + batch.mean(0).square().sum()
     ours = 12 * wasserstein_term(batch.flatten(1), Colour(latent.factor))
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(term, batch)[0] for term in (ours, plain)))

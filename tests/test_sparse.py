@@ -135,4 +135,5 @@ def test_dry_values_are_drawn_tile_by_tile(monkeypatch):
     values = torch.tensor(hidden.clip(0))
     scores = warping.scores_of(warping.warp_for(values, grid, torch.float32), values, grid)
     assert (scores[values == 0] <= 1e-6).all()
-    assert np.corrcoef(scores[:, :2].T)[0, 1] == pytest.approx(matern([0, 0.2], 0.5)[0, 1], abs=0.1)
+    neighbours = np.diag(np.corrcoef(scores.T), 6)  # Some lie in different tiles.
+    np.testing.assert_allclose(neighbours, matern([0, 1 / 7], 0.5)[0, 1], atol=0.1)

@@ -71,7 +71,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         transform = OpFlowTransform(
             latent.event_shape, [Whiten(latent.factor)] * whitens + [*layers]
         )
-        return cls(latent, transform.to(latent.loc).requires_grad_(False), *notes)
+        return cls(latent, transform.to(latent.loc).eval().requires_grad_(False), *notes)
 
     @property
     def flow(self) -> OpFlowTransform:

@@ -24,7 +24,14 @@ def from_pandas(table: pd.DataFrame | pd.Series) -> xr.DataArray:
     name, labels = table.columns.name or "x", table.columns
     if isinstance(labels, pd.RangeIndex) and not labels.name:
         return xr.DataArray(values, dims=("function", name))  # Positions, not labels.
-    return xr.DataArray(values, {name: (name, from_text(labels))}, ("function", name))
+    axis = from_text(labels)
+    wraps = axis.dtype.kind == "m" and axis is not labels and (axis[1:] < axis[:-1]).sum() == 1
+    if wraps and axis[-1] <= axis[0]:
+        raise ValueError(
+            f"the columns run from {labels[0]} to {labels[-1]}. If they pass midnight, go on with "
+            "24:00 and 25:00; if not, put them in order"
+        )
+    return xr.DataArray(values, {name: (name, axis)}, ("function", name))
 
 
 def _without_notes(table: pd.DataFrame) -> pd.DataFrame:

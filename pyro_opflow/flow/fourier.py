@@ -57,8 +57,9 @@ class SpectralConvolution(nn.Module):
         kept = torch.meshgrid(
             [torch.arange(w.start, w.stop, device=x.device) for w in waves], indexing="ij"
         )
-        low = torch.fft.rfftn(x, dim=axes, norm="forward")[:, *kept]
+        everywhere: tuple = slice(None), *kept
+        low = torch.fft.rfftn(x, dim=axes, norm="forward")[everywhere]
         low = torch.einsum("b...i,...io->b...o", low, torch.view_as_complex(self.weight[kept]))
         spectrum = low.new_zeros(len(x), *shape[:-1], shape[-1] // 2 + 1, low.shape[-1])
-        spectrum[:, *kept] = low
+        spectrum[everywhere] = low
         return torch.fft.irfftn(spectrum, shape, axes, norm="forward")

@@ -233,8 +233,8 @@ class Ensemble:
         growth = MIN_GROWTH if self.weighs_modes else self.hasty_growth
         # Walkers that take long steps are in one mode, or cross between modes, and need no weights.
         easy = self.angle > EASY_ANGLE
-        growth = torch.where(easy, max(growth, EASY_GROWTH), growth)
-        rise = careful.maximum(room.minimum((growth - 1) * self.beta))
+        least = (torch.where(easy, max(growth, EASY_GROWTH), growth) - 1) * self.beta
+        rise = careful.maximum(room.minimum(least))
         gentle = rise <= 2 * careful
         self.weighs_modes &= bool((gentle | easy).all())
         # A hasty step's own weights would leave one walker, too few to tune to.

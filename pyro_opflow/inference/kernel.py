@@ -11,6 +11,7 @@ from pyro.infer.mcmc.mcmc_kernel import MCMCKernel
 from torch import Tensor
 
 from pyro_opflow.inference.handlers import Locate
+from pyro_opflow.inference.langevin import Outcome
 from pyro_opflow.inference.plates import Entangled
 from pyro_opflow.inference.run import Run
 from pyro_opflow.inference.settings import Sampler
@@ -110,14 +111,17 @@ class PSGLD(MCMCKernel):
         }
         history = run.best_history
         correlation_time = len(history) * math.prod(run.ensemble.shape) / ess
-        spacing = history.spacing * min(max(math.ceil(correlation_time), 1), MAX_SPACING)
+        stride = min(max(math.ceil(correlation_time), 1), MAX_SPACING)
         self._first = self._latents(run, run.ensemble.walkers.record[0, 0, 0])
-        self._draws = self._hand_out(run, spacing)
+        self._draws = self._hand_out(run, history.draws[::-stride], stride * history.spacing)
 
-    def _hand_out(self, run: Run, spacing: int) -> Iterator[dict[str, Tensor]]:
+    def _hand_out(
+        self, run: Run, made: list[tuple[Tensor, Outcome]], spacing: int
+    ) -> Iterator[dict[str, Tensor]]:
+        """The draws that are `made` already, and then one round in every `spacing` moves."""
         while True:
             try:
-                records, outcome = run.advance(run.ensemble, spacing)
+                records, outcome = made.pop() if made else run.advance(run.ensemble, spacing)
             except Entangled:
                 run.untangle()
                 run.complete_or_raise()

@@ -216,8 +216,9 @@ class Run:
     def _new_ensemble(self, size: int) -> Ensemble:
         if self.plate:
             return PlateEnsemble(self.target, self.sampler.chains, size, self.plate)
+        if not self.sampler.precondition:
+            return PlainEnsemble(self.target, self.sampler.chains, size)
         kind = StochasticEnsemble if self.target.survey.subsampled else Ensemble
-        kind = kind if self.sampler.precondition else PlainEnsemble
         return kind(self.target, self.sampler.chains, size)
 
     def _count_move(self, ensemble: Ensemble) -> None:

@@ -43,7 +43,8 @@ def compare(
     functions = transform(to_data, width).push(standard.double())
     ours, theirs = density(flow, width) * size / width, density(gaussian, size)
     gains = ours - theirs.view(len(ours), -1).mean(1)
-    error = float(gains.std().nan_to_num(torch.inf)) / (material.counts[1] * size / width) ** 0.5
-    return FitReport(
-        float(ours.mean()), float(theirs.mean()), error, *material.counts, material.error.tolist()
-    )
+    trained_on, held_out, never_seen = material.counts
+    held_out = min(held_out, len(gains) * width // size)
+    error = float(gains.std().nan_to_num(torch.inf)) / (held_out * size / width) ** 0.5
+    densities = float(ours.mean()), float(theirs.mean())
+    return FitReport(*densities, error, trained_on, held_out, never_seen, material.error.tolist())

@@ -25,6 +25,7 @@ class Journal:
         self.path, self.job = Path(path) if path and not team.rank else None, job
         exists = self.path and self.path.exists()
         saved = team.agree(storage.read(path, "checkpoint") if exists else None)
+        saved = saved if saved and saved["lessons"] else None  # An empty one has nothing to lose.
         if saved and (saved["job"] != job or seed not in (None, saved["seed"])):
             raise ValueError(
                 f"{path} is the checkpoint of a fit with other data, settings or seed: "

@@ -99,7 +99,7 @@ class _Descent:
     def __init__(self, module: nn.Module, lesson: Lesson, team: Team) -> None:
         self.module, self.average, self.lesson, self.team = (
             module,
-            copy.deepcopy(module),
+            copy.deepcopy(module).eval(),
             lesson,
             team,
         )

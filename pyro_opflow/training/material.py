@@ -23,7 +23,8 @@ class Material:
     :ivar counts: Of examples to learn from, of those held out, and of values never seen.
     :ivar error: The sd of each channel's measurement error.
     :ivar scale: With `noise`, as `scale_and_noise` gives them.
-    :ivar more: For data that do not fit in memory, draws other `values` and `seen` to learn from.
+    :ivar more: For data that do not fit in memory, draws other `values` and `seen` to learn from:
+        as many as are asked for, or as fit.
     """
 
     examples: Examples
@@ -36,7 +37,7 @@ class Material:
     noise: Tensor
     confine: Confine | None
     dtype: torch.dtype
-    more: Callable[[], tuple[Tensor, Tensor]] | None = None
+    more: Callable[[int | None], tuple[Tensor, Tensor]] | None = None
 
     @classmethod
     def of(
@@ -58,9 +59,11 @@ class Material:
         examples = replace(examples, values=_freed(examples.values, confine))
         return cls(examples, seen, kinds, held_out, counts, error, scale, noise, confine, dtype)
 
-    def streaming(self, read: Callable[[], Examples], limits: tuple[float, float]) -> Material:
-        def more() -> tuple[Tensor, Tensor]:
-            examples = read()
+    def streaming(
+        self, read: Callable[[int | None], Examples], limits: tuple[float, float]
+    ) -> Material:
+        def more(most: int | None) -> tuple[Tensor, Tensor]:
+            examples = read(most)
             seen, spare = ~examples.values.isnan(), hold_out(torch.arange(len(examples.values)))
             values = _completed(examples, self.error, spare.to(seen), limits)[0].values
             return _freed(values, self.confine), torch.cat([seen] * (len(values) // len(seen)))

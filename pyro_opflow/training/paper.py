@@ -1,6 +1,8 @@
 """The paper's two architectures, and its Algorithm 1."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -17,6 +19,7 @@ from pyro_opflow.flow.transform import OpFlowTransform
 from pyro_opflow.training.comparison import compare
 from pyro_opflow.training.loop import Batch, Lesson, Trainer
 from pyro_opflow.training.material import Material
+from pyro_opflow.training.scaling import MIN_NOISE
 from pyro_opflow.training.settings import PaperFlow
 
 WEIGHT_DECAY = 1e-4
@@ -61,8 +64,10 @@ def learn_blocks(
         functions = values[rows].view(-1, size)
         return functions + recipe.noise * colour(torch.randn_like(functions))
 
-    def batches(values: Tensor, count: int) -> Iterator[Batch]:
-        for rows in torch.randint(len(values), (count, recipe.batch, copies), device=loc.device):
+    def batches(count: int) -> Iterator[Batch]:
+        wanted = count, recipe.batch, copies
+        values = standard(material.more(math.prod(wanted))[0]) if material.more else training
+        for rows in torch.randint(len(values), wanted, device=loc.device):
             yield [noisy(values, rows)]
 
     def loss(weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
@@ -71,34 +76,35 @@ def learn_blocks(
         total = -(white_log_prob(white) + whitening + log_det).mean()
         return (total + (weight and weight * wasserstein_term(latents, colour))) / size
 
-    held_out = standard(examples.values[material.held_out])
+    held_out, training = (
+        standard(examples.values[rows]) for rows in (material.held_out, ~material.held_out)
+    )
     count = min(len(held_out), max(MAX_COMPARED // examples.size, 32)) // copies * copies
     unseen = noisy(held_out, torch.randperm(len(held_out), device=loc.device)[:count])
     checked = [unseen[: VALIDATION_BATCHES * recipe.batch]]
     flow = OpFlowTransform([size], blocks(recipe, latent)).to(unseen)
-    for name, weight, steps, rate in (
-        ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate),
-        ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10),
-    ):
-        with trainer.seeded(name):
-            values = material.more()[0] if material.more else examples.values[~material.held_out]
-        lesson = Lesson(
-            name,
-            partial(loss, weight),
-            partial(batches, standard(values)),
-            lambda flow: float(loss(0.0, flow, checked)),
-            steps,
-            rate,
-            WEIGHT_DECAY,
-            time_share=steps / max(steps + recipe.fine_tuning * (name == "warm-up"), 1),
-        )
-        trainer.teach(flow, lesson)
+    total = max(recipe.warm_up + recipe.fine_tuning, 1)
+    with trainer.interruptible():
+        for name, weight, steps, rate, share in (
+            ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate, recipe.warm_up / total),
+            ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10, 1.0),
+        ):
+            objective = partial(loss, weight), batches, lambda flow: float(loss(0.0, flow, checked))
+            trainer.teach(flow, Lesson(name, *objective, steps, rate, WEIGHT_DECAY, share))
 
     to_data: list[Layer] = [Rescale(loc.repeat(copies), scale.repeat(copies))]
     if confine := material.confine:
         to_data.append(Confine(confine.low, confine.high, confine.softness.repeat(copies)))
     layers: list = [*flow.layers, *to_data]
-    return layers, compare(material, [colour, *layers], unseen, to_data)
+    # The Gaussian that the flow is compared with learns from the same noise.
+    values = standard(examples.values)
+    values = loc + scale * (values + recipe.noise * colour(torch.randn_like(values)))
+    rival = replace(
+        material,
+        examples=replace(examples, values=values),
+        noise=material.noise.clamp(max=MIN_NOISE),
+    )
+    return layers, compare(rival, [colour, *layers], unseen, to_data)
 
 
 def blocks(recipe: PaperFlow, latent: MaternGP) -> list[Layer]:
@@ -112,6 +118,10 @@ def blocks(recipe: PaperFlow, latent: MaternGP) -> list[Layer]:
         if recipe.partition == "domain":
             partition = Checkerboard(2 ** (block // 2), swap=bool(block % 2))
         operator = (recipe.operator or fourier)(channels + grid.ndim, 2 * channels)
+        if any(weight.is_complex() for weight in operator.parameters()):
+            raise ValueError(
+                "an operator's weights must be real: hold complex ones by view_as_real"
+            )
         layers += operator_coupling(partition, operator, (channels, *grid.shape)), ActNorm(channels)
     return layers
 
@@ -119,12 +129,12 @@ def blocks(recipe: PaperFlow, latent: MaternGP) -> list[Layer]:
 def wasserstein_term(latents: Tensor, colour: Colour) -> Tensor:
     """The paper's stand-in for the distance, ``(|m|² + |C - K|²) / points``, less ``|K|²``.
 
-    It is summed over channels. m and C are the batch's mean and covariance, and K is the latent's.
+    It is summed over channels. m and C are the latents' first two moments, and K is the process's
+    covariance. |C|² comes from pairs of different examples: a small batch's own C would be mostly
+    noise, and the term would then only shrink the latents.
     """
-    mean, points = latents.mean(0), colour.factor.size
-    centred = (latents - mean) / max(len(latents) - 1, 1) ** 0.5
-    fixed = centred.detach()
-    # tr(CK), with its gradient, and |C|² by way of the small matrix over the batch.
-    cross = ((2 * centred - fixed) * colour(colour.transposed(fixed))).sum()
-    rows = centred.unflatten(1, (-1, points)).transpose(0, 1)
-    return (mean.square().sum() + (rows @ rows.mT).square().sum() - 2 * cross) / points
+    count, points, fixed = len(latents), colour.factor.size, latents.detach()
+    cross = ((2 * latents - fixed) * colour(colour.transposed(fixed))).sum() / count  # tr(CK)
+    rows = latents.unflatten(1, (-1, points)).transpose(0, 1)
+    own = (rows @ rows.mT).triu(1).square().sum() / max(count * (count - 1) / 2, 1)
+    return (latents.mean(0).square().sum() + own - 2 * cross) / points

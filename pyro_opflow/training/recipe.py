@@ -37,7 +37,7 @@ def learn_levels(material: Material, trainer: Trainer) -> tuple[list[Layer], Fit
     def refreshed(course: Course) -> Course:
         if not material.more:
             return course
-        values, seen = material.more()
+        values, seen = material.more(None)
         values = scores_of(warp, values, examples.grid) if warp else values
         return replace(course, values=data.of(values), seen=seen[:, data.order])
 

@@ -68,7 +68,7 @@ def as_table(data: Any, channels: Channels) -> Table | None:
     if not isinstance(data, pd.Series | pd.DataFrame) or data.index.nlevels < 2:
         return None
     table = data.to_frame() if isinstance(data, pd.Series) else data
-    named = is_text(table.columns) and is_text(from_text(table.columns))
+    named = np.mean([is_text(from_text([label])) for label in table.columns]) > 0.5
     if table.shape[1] > 1 and not named:
         return None  # A wide table whose rows have several labels.
     function, labels = pd.factorize(table.index.get_level_values(0), sort=True)

@@ -55,10 +55,14 @@ class Source:
         kinds = stream.rows if self.groups is None else self.groups
         stream.rows = stream.rows[~torch.isin(kinds, kinds[held_out])]
 
-        def read() -> Examples:
-            examples = self._read(stream.choose(), self.examples.grid)
+        first, spare = self.examples.values, material.held_out[: len(self.rows)]
+        # Functions that recur often, such as dry days, are on both sides already.
+        unique = first[spare][~_among(first[spare], first[~spare])]
+
+        def read(most: int | None) -> Examples:
+            examples = self._read(stream.choose(most), self.examples.grid)
             checked_limits(self.limits, examples, self.exact)
-            return self._checked(examples)
+            return self._checked(examples.select(~_among(examples.values, unique)))
 
         counts = len(stream.rows), *material.counts[1:]
         return replace(material.streaming(read, self.limits), counts=counts)
@@ -74,3 +78,11 @@ class Source:
         if not self.exact or examples.scattered or examples.values.isnan().any():
             check_dense(examples.size, "with gaps, noise or scattered readings, fit takes")
         return examples
+
+
+def _among(functions: Tensor, others: Tensor) -> Tensor:
+    """Which `functions` are copies of one of the `others`."""
+    kinds = (
+        torch.cat([functions, others]).nan_to_num(torch.inf).unique(dim=0, return_inverse=True)[1]
+    )
+    return torch.isin(*kinds.tensor_split([len(functions)]))

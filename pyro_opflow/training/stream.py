@@ -18,10 +18,10 @@ class Stream:
     :ivar rows: Those that are still to be drawn from.
     """
 
-    def __init__(self, source: np.memmap | Dataset) -> None:
+    def __init__(self, source: Any) -> None:
         if isinstance(source, IterableDataset):
             raise TypeError("fit reads a Dataset by index, which an IterableDataset does not allow")
-        self.source: Any = source
+        self.source = source
         self.rows = torch.arange(len(self.source), device="cpu")
         first = self.read(self.rows[:1]) if len(self.rows) else []
         # Functions on their own points are small, and are read whole.
@@ -35,8 +35,9 @@ class Stream:
     def fits(self) -> bool:
         return len(self.source) <= self.count
 
-    def choose(self) -> Tensor:
-        return self.rows[torch.randperm(len(self.rows), device="cpu")[: self.count]].sort().values
+    def choose(self, most: int | None = None) -> Tensor:
+        turns = torch.randperm(len(self.rows), device="cpu")[: self.count][:most]
+        return self.rows[turns].sort().values
 
     def read(self, rows: Tensor) -> Any:
         if isinstance(self.source, np.memmap):

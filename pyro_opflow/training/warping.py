@@ -17,7 +17,7 @@ MIN_FLOOR_SHARE, MIN_SKEW = 0.25, 2.0
 FLOOR_SLOPE = 0.003  # In sd: how far under its floor a draw may lie.
 RARE = 10  # Values beyond a knot, for its slope to be measured.
 KERNEL_ROUNDS, KERNEL_FUNCTIONS, SWEEPS = 4, 300, 40
-TILE = 1024
+TILE, HALO = 1024, 256
 
 
 def warp_for(values: Tensor, grid: Grid, dtype: torch.dtype) -> Warp | None:
@@ -37,8 +37,13 @@ def scores_of(warp: Warp, values: Tensor, grid: Grid) -> Tensor:
     for own, channel in zip(scores.split(grid.size, 1), values.split(grid.size, 1), strict=True):
         if _floor_share(channel) > MIN_FLOOR_SHARE:
             sunk = channel == channel.min()
+            done = points.new_zeros(0, dtype=torch.long)
             for tile in _tiles(points):
-                own[:, tile] = _sink(own[:, tile].float(), sunk[:, tile], points[tile]).double()
+                # Neighbours that are drawn already are held fixed, so that no seam shows.
+                near = torch.cdist(points[done], points[tile]).amin(1).argsort()[:HALO]
+                both = torch.cat([tile, done[near]])
+                drawn = _sink(own[:, both].float(), sunk[:, both], points[both], len(tile))
+                own[:, tile], done = drawn[:, : len(tile)].double(), torch.cat([done, tile])
     return scores
 
 
@@ -96,9 +101,13 @@ def _slopes(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return slopes.maximum(least.maximum(1e-3 * slopes[len(slopes) // 2])), origin
 
 
-def _sink(scores: Tensor, sunk: Tensor, points: Tensor) -> Tensor:
-    """`scores`, with those that are `sunk` drawn below zero from a Matérn process fitted to all."""
+def _sink(scores: Tensor, sunk: Tensor, points: Tensor, free: int) -> Tensor:
+    """`scores`, with the `sunk` ones of the first `free` columns drawn below zero.
+
+    They come from a Matérn process that is fitted to all.
+    """
     mean = -ndtri((sunk.sum(0) + 0.5) / (len(sunk) + 1))
+    sunk = sunk & (torch.arange(len(points), device=sunk.device) < free)
     some = torch.randperm(len(scores), device=scores.device)[:KERNEL_FUNCTIONS]
     drawn = scores[some] - sunk[some] * (0.5 + 0.01 * torch.randn_like(scores[some]))
     for rows in [some] * KERNEL_ROUNDS + [slice(None)]:

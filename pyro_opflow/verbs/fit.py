@@ -67,7 +67,8 @@ def fit(
     examples = source.examples
     if paper:
         examples.grid.check_even()
-    settings = source.limits, source.error, dtype, paper and replace(paper, operator=None)
+    error = None if source.error is None else source.error.tolist()
+    settings = source.limits, error, dtype, paper and replace(paper, operator=None)
     job = f"{_checksum(examples.values)} {_checksum(source.kinds)} {examples.grid} {settings}"
     journal = Journal(training.checkpoint, job, seed, team)
     trainer = Trainer(journal, team, began + (training.seconds or math.inf))
@@ -99,4 +100,4 @@ def fit(
 
 
 def _checksum(values: Tensor) -> int:
-    return zlib.crc32(values.contiguous().numpy(force=True))
+    return zlib.crc32(values.contiguous().numpy(force=True).data)

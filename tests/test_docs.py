@@ -1,0 +1,78 @@
+"""Every example runs, with its training and sampling cut short."""
+
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import pytest
+
+from experiments.__main__ import main as run_experiments
+from pyro_opflow.inference import archive, mode, run, sizing
+from pyro_opflow.inference.ensemble import Ensemble
+from pyro_opflow.training import gaps
+from pyro_opflow.training.loop import Trainer
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    ROOT / "README.md",
+    *sorted(ROOT.glob("docs/*.md")),
+    *sorted(ROOT.glob("tutorials/*.ipynb")),
+]
+
+pytestmark = pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning")
+
+
+def code_of(page):
+    if page.suffix == ".ipynb":
+        cells = json.loads(page.read_text())["cells"]
+        return ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def reduced(monkeypatch, tmp_path):
+    def give_up(*_):
+        raise run._Exhausted(run.Ending.STEPS)
+
+    teach = Trainer.teach
+    monkeypatch.setattr(
+        Trainer, "teach", lambda own, module, lesson: teach(own, module, replace(lesson, steps=2))
+    )
+    monkeypatch.setattr(run.Run, "_try_harder", give_up)
+    monkeypatch.setattr(run.Run, "_first_length", lambda _: 4)
+    monkeypatch.setattr(run, "GUIDE_ROUNDS", 1)
+    for name in "most_steps", "hasty_rounds", "settling_rounds", "moves_per_stage":
+        monkeypatch.setattr(Ensemble, name, 1)
+    monkeypatch.setattr(sizing, "MAX_WALKERS", 16)
+    monkeypatch.setattr(archive, "ROUNDS", 1)
+    monkeypatch.setattr(gaps, "MAX_ROUNDS", 3)
+    monkeypatch.setattr(mode, "SHARED_STEPS", 3)
+    monkeypatch.setattr(mode, "MAX_STEPS", 3)
+    monkeypatch.chdir(tmp_path)
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.stem)
+def test_every_example_runs(page):
+    names = {"__name__": "example"}
+    for code in code_of(page):
+        exec(compile(code, page.name, "exec"), names)
+    if page.suffix == ".ipynb":
+        assert plt.get_fignums() and "image/png" in page.read_text()
+
+
+def test_experiments_write_their_tables_and_figures(monkeypatch, tmp_path):
+    from experiments import generation, processes
+
+    monkeypatch.setitem(generation.CASES, "gp", (processes.Matern((8,)), (0.1, 0.5), (0.1, 0.5)))
+    run_experiments(["generation/gp", "resolution/gp", "regression/gp", "--seconds", "0.1"])
+    tables = {p.stem: p.read_text() for p in (tmp_path / "results").glob("*.txt")}
+    assert (
+        len(list((tmp_path / "results").glob("*.png"))) == 3 and "GANO" in tables["generation_gp"]
+    )
+    for table in tables.values():
+        (row,) = (line for line in table.splitlines() if line.startswith("default"))
+        assert float(row.split()[1]) < 0.3
