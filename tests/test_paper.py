@@ -26,7 +26,7 @@ from scipy.optimize import minimize
 import pyro_opflow as opflow
 from pyro_opflow import PaperFlow, Sampler, parts
 from pyro_opflow.flow.layers import Colour
-from pyro_opflow.inference import convergence, mode
+from pyro_opflow.inference import convergence
 from pyro_opflow.inference.plain import PlainEnsemble
 from pyro_opflow.inference.target import Target
 from pyro_opflow.training.paper import wasserstein_term
@@ -191,11 +191,12 @@ def test_the_map_of_a_flow_counts_its_determinant(monkeypatch):
     np.testing.assert_allclose(found, minimize(depth, np.ones(12), jac=True).x, atol=1e-3)
 
 
-def test_a_density_with_no_mode_is_said_to_have_none(gp, monkeypatch):
-    monkeypatch.setattr(mode, "SHARED_STEPS", 1)
-    monkeypatch.setattr(mode, "MAX_STEPS", 1)
-    with pytest.warns(opflow.ConvergenceWarning, match="still rising"):
-        opflow.find_map(readings_model, gp, **QUIET)
+def test_a_density_with_no_mode_is_said_to_have_none():
+    def funnel():
+        pyro.sample("z", dist.Normal(0.0, pyro.sample("scale", dist.HalfNormal(1.0))))
+
+    with pytest.warns(opflow.ConvergenceWarning, match="no mode"):
+        opflow.find_map(funnel, **QUIET)
 
 
 def test_a_plain_step_is_the_papers_update_of_the_latent_function(learned):

@@ -166,3 +166,13 @@ def test_calibration_tells_a_right_sampler_from_a_wrong_one(temperature, right):
     sampler = Sampler(walkers=32, temperature=temperature)
     calibration = opflow.calibrate(model, simulations=30, sampler=sampler, **QUIET)
     assert calibration.passed == right and calibration.converged.all()
+
+
+def test_modes_get_their_weights_beside_many_measured_latents():
+    def model():
+        two_modes(width=0.25)
+        others = pyro.sample("others", dist.Normal(torch.zeros(60), 1.0).to_event(1))
+        pyro.sample("y", dist.Normal(others, 0.5).to_event(1), obs=torch.zeros(60))
+
+    right = opflow.sample(model, **QUIET).posterior["a"] > 0
+    assert float(right.mean()) == pytest.approx(RIGHT_MODE, abs=4 * 0.4 / 400**0.5)

@@ -33,7 +33,14 @@ def test_stages_hold_each_value_once(shape, channels):
 
 @pytest.mark.parametrize(
     ("shape", "lengthscale", "nu"),
-    [((301,), 0.2, 1.5), ((24, 21), [0.2, 0.5], 1.5), ((24, 21), 0.2, 0.5), ((8, 9, 7), 0.4, 2.5)],
+    [
+        ((301,), 0.2, 1.5),
+        ((128, 4), 0.2, 1.5),
+        ((24, 21), [0.05, 1.0], 1.5),
+        ((24, 21), [0.2, 0.5], 1.5),
+        ((24, 21), 0.2, 0.5),
+        ((8, 9, 7), 0.4, 2.5),
+    ],
 )
 def test_a_sparse_matern_process_is_close_to_the_dense_one(monkeypatch, shape, lengthscale, nu):
     arguments = opflow.Grid(shape), lengthscale, nu

@@ -48,9 +48,9 @@ class CorrelatedNormal(TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         terms = self._decorrelated(value).square() / self.variances + self.variances.log()
-        spare = (self.errors.spare * self.scale.log()).sum((-2, -1))
+        spare = (self.errors.spare * self.scale.log()).sum((-2, -1), dtype=torch.float64)
         constant = self.errors.log_det + self.event_shape[0] * math.log(2 * math.pi) / 2
-        return spare - terms.sum((-2, -1)) / 2 - constant
+        return spare - terms.sum((-2, -1), dtype=torch.float64) / 2 - constant
 
     def given_the_rest(self, value: Tensor) -> Tensor:
         """Each reading's log density given all the others, as leave-one-out needs."""

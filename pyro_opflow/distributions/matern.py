@@ -31,6 +31,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     `lengthscale`, `mean` and `variance` may be latent variables. The covariance is built and
     factored in float64, with 1e-10 added to the correlation's diagonal. Past 4,096 points, each
     of the finer ones depends on its nearest coarser neighbours alone, which is an approximation.
+    There, give fixed length scales that differ between axes as a list, for "nearest" to heed.
 
     :param lengthscale: One number or one per axis, in the grid's units (seconds on a time axis).
         For a batch of processes, ``(..., 1)`` or ``(..., axes)``.
@@ -70,6 +71,9 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         self.channels = None if labels is None else tuple(labels)
         event_shape = grid.shape if labels is None else (len(labels), *grid.shape)
 
+        may_be_latent = not isinstance(lengthscale, list | tuple) or any(
+            map(torch.is_tensor, lengthscale)
+        )
         lengthscale = torch.atleast_1d(self._parameter(lengthscale, "lengthscale", above=0))
         if lengthscale.shape[-1] not in (1, grid.ndim):
             raise ValueError(
@@ -81,10 +85,12 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         self.scale = self._parameter(variance, "variance", above=0).sqrt().to(self.dtype)
         self.parameter_shape = self._batch_shape_of(event_shape)
 
-        self.factor = self._factor()
+        # A sparse factor's layout must not change with a latent value.
+        metric = grid.extent if may_be_latent or lengthscale.ndim > 1 else lengthscale.cpu()
+        self.factor = self._factor(metric if lengthscale.shape[-1] > 1 else torch.ones(grid.ndim))
         TorchDistribution.__init__(self, self.parameter_shape, torch.Size(event_shape))
 
-    def _factor(self) -> Factor:
+    def _factor(self, metric: Tensor) -> Factor:
         grid, lengthscale = self.grid, self.lengthscale
         points = grid.points.to(self.device)
         if self.channels and lengthscale.ndim > 1:
@@ -99,13 +105,13 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
         if grid.size <= MAX_DENSE:
             return DenseFactor(root(points))
-        order, edges = staged(grid, 1, coarse_to_fine(grid, 1, DENSE_HEAD).to(self.device))
+        reach = metric.to(grid.extent) / grid.extent
+        head = coarse_to_fine(grid, 1, DENSE_HEAD, reach).to(self.device)
+        order, edges = staged(grid, 1, head, reach)
         points = points[order]
-        # Neighbours are nearest in the kernel's own metric, unless that is latent.
-        fixed = lengthscale.ndim == 1 and not (lengthscale.requires_grad or is_mapped(lengthscale))
         return SparseFactor.of(
             root(points[:DENSE_HEAD]),
-            points / (lengthscale if fixed else grid.extent.to(points)),
+            points / metric.to(points),
             edges,
             neighbour_count(grid.ndim),
             lambda index: jittered(points[index], lengthscale[..., None, :]),
@@ -139,7 +145,8 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         kernels = [Kernel(lengthscale, self.nu, torch.zeros(()))] * len(self.channels or [0])
         scale = self.scale.expand(torch.broadcast_shapes(self.scale.shape, self.event_shape))
         batch = scale.shape[: -len(self.event_shape)]
-        return Detail(self.grid, kernels, scale.reshape(*batch, len(kernels), -1))
+        scale = scale.reshape(*batch, len(kernels), -1)
+        return Detail(self.grid, kernels, scale, scale.square().mean(-1).sqrt())
 
     @property
     def flow(self) -> OpFlowTransform:

@@ -125,7 +125,8 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
             "layers": self._layers,
             "dtype": self.dtype,
             "report": self.report and asdict(self.report),
-            "detail": {"kernels": list(map(vars, self.detail.kernels)), "scale": self.detail.scale},
+            "kernels": list(map(vars, self.detail.kernels)),
+            "scales": [self.detail.scale, self.detail.sd],
         }
         storage.write(path, contents)
 
@@ -135,7 +136,11 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
 
     def _latent(self) -> dict[str, Any]:
         latent = self.base_dist
-        return {"lengthscale": latent.lengthscale, "nu": latent.nu, "channels": latent.channels}
+        return {
+            "lengthscale": latent.lengthscale.tolist(),
+            "nu": latent.nu,
+            "channels": latent.channels,
+        }
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.grid}, {self.transform})"
@@ -190,7 +195,7 @@ def load(path: str | PathLike) -> OpFlow:
     saved = storage.read(path)
     latent = MaternGP(saved["grid"], **saved["latent"], dtype=saved["dtype"])
     report = saved["report"] and FitReport(**saved["report"])
-    kernels = [Kernel(**kernel) for kernel in saved["detail"]["kernels"]]
-    detail = Detail(saved["grid"], kernels, saved["detail"]["scale"])
+    kernels = [Kernel(**kernel) for kernel in saved["kernels"]]
+    detail = Detail(saved["grid"], kernels, *saved["scales"])
     kind = PairedOpFlow if saved["paired"] else OpFlow
     return kind.assemble(latent, saved["layers"], saved["whitens"], report, detail)

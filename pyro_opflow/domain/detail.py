@@ -17,18 +17,20 @@ NUGGET_REACH = 0.5  # Cells.
 
 @dataclass(frozen=True)
 class Detail:
-    """For each channel a kernel, and its local `scale`, ``(..., channel, point)``."""
+    """For each channel a kernel, its local `scale`, ``(..., channel, point)``, and its `sd`."""
 
     grid: Grid
     kernels: list[Kernel]
     scale: Tensor
+    sd: Tensor
 
     @classmethod
     def of(cls, draws: Tensor, grid: Grid) -> Detail:
         """Scaled so that, at each point, the kernel's functions bend as much as `draws` do."""
         channels = draws.double().reshape(len(draws), -1, grid.size).cpu().unbind(1)
         kernels = [Kernel.fit(values, grid.unit_points) for values in channels]
-        detail = cls(grid, kernels, torch.stack([values.std(0) for values in channels]))
+        scale = torch.stack([values.std(0) for values in channels])
+        detail = cls(grid, kernels, scale, scale.square().mean(1).sqrt())
         if bends := _bends(grid):
             for channel, values in enumerate(channels):
                 seen = sum((values[:, i] * w).sum(1).square().mean(0) for i, w in bends)

@@ -10,12 +10,15 @@ from pyro_opflow.domain.grid import Grid
 FIRST_EDGES = 0, 1, 2, 3, 4, 6, 8, 12
 
 
-def coarse_to_fine(grid: Grid, channels: int, count: int) -> Tensor:
+def coarse_to_fine(
+    grid: Grid, channels: int, count: int, lengthscale: Tensor | float = 1.0
+) -> Tensor:
     """The first `count` values, with each point's channels together.
 
-    The order starts at the centre, and takes next the point farthest from those taken.
+    The order starts at the centre, and takes next the point farthest from those taken. If
+    not all are wanted, they form a lattice that is even in `lengthscale`, given in the unit cube.
     """
-    chosen = _interlaced(grid).argsort()[: -(-count // channels)].sort().values
+    chosen = _interlaced(grid, lengthscale).argsort()[: -(-count // channels)].sort().values
     points = grid.unit_points[chosen]
     order = [int((points - points.mean(0)).norm(dim=1).argmin())]
     distance = torch.full_like(points[:, 0], torch.inf)
@@ -27,12 +30,14 @@ def coarse_to_fine(grid: Grid, channels: int, count: int) -> Tensor:
     return (chosen[order, None] + starts).flatten()[:count]
 
 
-def staged(grid: Grid, channels: int, first: Tensor) -> tuple[Tensor, list[int]]:
+def staged(
+    grid: Grid, channels: int, first: Tensor, lengthscale: Tensor | float = 1.0
+) -> tuple[Tensor, list[int]]:
     """All values: `first`, then the rest in stages; and where each stage starts and stops.
 
     A stage's values lie so far apart that, given the earlier ones, they are nearly independent.
     """
-    key, parts = _interlaced(grid), 2 ** max(grid.ndim, 2)  # Stages to each doubling.
+    key, parts = _interlaced(grid, lengthscale), 2 ** max(grid.ndim, 2)  # Stages to each doubling.
     least = key.kthvalue(len(first) // (4 * channels) + 2).values
     mantissa, exponent = key.maximum(least).double().frexp()
     stage = parts * exponent + (2 * parts * mantissa).long()
@@ -57,12 +62,23 @@ def nearest(source: Tensor, target: Tensor, count: int) -> Tensor:
     return index.where(index < len(source), -1).to(source.device)
 
 
-def _interlaced(grid: Grid) -> Tensor:
-    """Each point's key in a Bayer dither: those that share their first digits form a lattice."""
+def _interlaced(grid: Grid, lengthscale: Tensor | float) -> Tensor:
+    """Each point's key in a Bayer dither: those that share their first digits form a lattice.
+
+    An axis whose points are closer, in units of `lengthscale`, is refined later.
+    """
     index = torch.stack(torch.unravel_index(torch.arange(grid.size, device="cpu"), grid.shape))
+    density = (torch.tensor(grid.shape, device="cpu") - 1) * torch.as_tensor(lengthscale).cpu()
+    delays = (density.max() / density).log2().round().long().tolist()
+    bits = [
+        range(delay, delay + (n - 1).bit_length())
+        for n, delay in zip(grid.shape, delays, strict=True)
+    ]
     key = torch.zeros_like(index[0])
-    for bit in range((max(grid.shape) - 1).bit_length()):
-        digits = index >> bit & 1
-        for digit in digits.sum(0) % 2, *digits[1:]:
+    for level in sorted(set().union(*bits)):
+        digits = [
+            i >> own.index(level) & 1 for i, own in zip(index, bits, strict=True) if level in own
+        ]
+        for digit in sum(digits) % 2, *digits[1:]:
             key = 2 * key + digit
     return key

@@ -1,6 +1,5 @@
 """Fitting a guide's Gaussian to a flow that is not one."""
 
-import copy
 
 import torch
 from torch import Tensor, nn
@@ -66,7 +65,7 @@ def _unwarped(flow: OpFlowTransform, design: Tensor, values: Tensor) -> tuple[Te
     colour, units, *rest = split(flow)[1]
     if not any(isinstance(layer, Warp) for layer in rest):
         return design, values
-    precise, scale = copy.deepcopy(colour).double(), units.scale.double()
+    precise, scale = colour.in_float64(), units.scale.double()
 
     def root(index: Tensor) -> Tensor:
         rows = scale.new_zeros(*index.shape, len(scale))

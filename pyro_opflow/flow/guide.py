@@ -11,7 +11,6 @@ Readings of a flattened function ``u`` have the log likelihood ``-|values - desi
 Leading dimensions of `design` stand for separate functions.
 """
 
-import copy
 from itertools import pairwise, takewhile
 from typing import Any
 
@@ -55,7 +54,7 @@ class GaussianPosterior:
         self.head = _end(self.couplings[-1]) if self.couplings else 0
         everything = torch.arange(design.shape[-1], device=design.device)
         self.order = colour.factor.order if self.head else everything
-        rows = copy.deepcopy(colour).double().transposed(design * units.scale)
+        rows = colour.in_float64().transposed(design * units.scale)
         rows = (rows * self.scales[..., None, :])[..., self.order]
         rows, rest = rows.tensor_split([self.head], -1)
         self.basis = torch.linalg.qr(rest.mT).Q if basis is None else basis

@@ -1,5 +1,6 @@
 """The layers that hold no network. Each maps flattened functions, ``(..., channels * points)``."""
 
+import copy
 import math
 
 import torch
@@ -39,6 +40,10 @@ class Colour(Layer):
 
     def transposed(self, slopes: Tensor) -> Tensor:
         return self.factor.transposed(self._parts(slopes)).flatten(-2)
+
+    def in_float64(self) -> "Colour":
+        """A copy that no gradient flows back from."""
+        return copy.deepcopy(self, {id(b): b.detach() for b in self.buffers()}).double()
 
     def _parts(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (x.shape[-1] // self.factor.size, self.factor.size))

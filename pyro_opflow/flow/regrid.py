@@ -45,6 +45,8 @@ def regrid(layers: Sequence[Any], old: Grid, new: Grid) -> list[Layer]:
                 result.append(layer)
             case Coupling(conditioner=OperatorConditioner() as own):
                 new.check_even()
+                if not torch.equal(old.unit_points[0], new.unit_points[0]):
+                    raise ValueError("the paper's partitions need each axis to keep its direction")
                 shape = own.shape[0], *new.shape
                 result.append(operator_coupling(own.partition, own.operator, shape))
             case Colour() if gaussian:
@@ -68,7 +70,7 @@ class _Move:
 
     def __init__(self, old: Grid, new: Grid) -> None:
         self.old, self.new = old, new
-        points = old.points.amin(0) + new.unit_points * old.extent
+        points = old.points.amin(0) + (new.points - new.points.amin(0)) / new.extent * old.extent
         self.corners, self.weights = stencil(old, points, torch.device("cpu"))
 
     def __call__(self, values: Tensor) -> Tensor:
@@ -105,11 +107,12 @@ class _Gaussian:
 
     def factor(self) -> Factor:
         tril = self._head(self.first[: self.edges[0]])
-        order, edges = staged(self.new, self.channels, self.first)
+        lengthscales = torch.stack([kernel.lengthscale for kernel in self.detail.kernels])
+        order, edges = staged(self.new, self.channels, self.first, lengthscales[0])
         if len(tril) == len(order):
             return DenseFactor(tril, order)
         channel, points = order // self.new.size, self.new.unit_points[order % self.new.size]
-        positions = torch.column_stack([10 * channel, points * self._stretch(channel)])
+        positions = torch.column_stack([1e5 * channel, points / lengthscales[channel]])
 
         def correlation(index: Tensor) -> Tensor:
             same = channel[index, None] == channel[index][:, None]
@@ -150,7 +153,7 @@ class _Gaussian:
         weights = weights * self.sd[values, None] / self.old_sd[near]
         weights[shared] = torch.eye(count, dtype=weights.dtype)[0]
         gain = weights.new_zeros(len(values), self.trained.size).scatter(1, near, weights)
-        root = self.trained.transposed(gain)
+        root = torch.cat([self.trained.transposed(rows) for rows in gain.split(64)])
         covariance = root @ root.T + (~shared * spread * self.scale[values]).square().diag()
         return torch.linalg.cholesky(covariance + 1e-13 * covariance.diag().diag())
 
@@ -160,11 +163,6 @@ class _Gaussian:
         for number in channel.unique().tolist():
             result[channel == number] = self.detail.correlation(number, points[channel == number])
         return result
-
-    def _stretch(self, channel: Tensor) -> Tensor:
-        """Neighbours are nearest in the kernel's own metric, within reason."""
-        scales = torch.stack([kernel.lengthscale for kernel in self.detail.kernels])[channel]
-        return (scales.amin(1, keepdim=True) / scales).clamp(min=0.2)
 
 
 def _jitter(rows: Tensor) -> Tensor:

@@ -30,11 +30,22 @@ def unwarp(
     read = read[..., : max(int(is_read.sum(-1).max()), 1)]
     rows = design.take_along_dim(read[..., None, :], -1)
     levels = torch.linspace(-REACH, REACH, TABLE).to(design)
-    table = warp(levels[:, None].expand(-1, len(mean))).double().T
+    columns = read.unique()
+    table = torch.cat(
+        [warp(few[:, None].expand(-1, len(mean)))[:, columns] for few in levels.split(64)]
+    )
+    table = table.double().T
     flat = (part.reshape(-1, *part.shape[read.ndim - 1 :]) for part in (read, rows, values))
     parts = (part.split(max(1, READ_AT_ONCE // read.shape[-1])) for part in flat)
     factors = [
-        _propagate(own_rows, own_values, mean[own], root(own), table[own], levels)
+        _propagate(
+            own_rows,
+            own_values,
+            mean[own],
+            root(own),
+            table[torch.searchsorted(columns, own.contiguous())],
+            levels,
+        )
         for own, own_rows, own_values in zip(*parts, strict=True)
     ]
     precision, pull = torch.cat(factors, 1).view(2, *read.shape)

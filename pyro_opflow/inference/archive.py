@@ -37,7 +37,7 @@ class Posteriors(NamedTuple):
 def batch_size(prior: FunctionPrior, readings: int) -> int:
     """How many functions to sample at once, with up to `readings` each."""
     size = math.prod(prior.event_shape)
-    by_matrices = MATRIX_NUMBERS // (size * max(min(size, MAX_HEAD), readings))
+    by_matrices = MATRIX_NUMBERS // (max(size, readings) * max(min(size, MAX_HEAD), readings))
     return max(1, min(VALUES_AT_ONCE // (CHAINS * WALKERS * size), by_matrices))
 
 
@@ -72,7 +72,7 @@ def sample_each(prior: FunctionPrior, design: Tensor, values: Tensor) -> Posteri
 
 class _Brisk(Ensemble):
     settling_rounds = hasty_rounds = moves_per_stage = 1
-    most_steps = 6
+    most_steps, strides = 6, False
 
 
 class _Regressions:

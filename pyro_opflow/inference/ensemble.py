@@ -49,7 +49,7 @@ class Ensemble:
     Each method leaves a state that can be saved and resumed, wherever it is interrupted.
     """
 
-    adjusts = True
+    adjusts = strides = True
     least_refreshes, most_steps, moves_per_stage = 3, 12, 2
     settling_rounds, hasty_rounds, hasty_growth = 2, 10, 1.25
     walkers: Walkers
@@ -66,6 +66,7 @@ class Ensemble:
         self.settled = 0  # Rounds of tuning since the last rise of beta.
         self.stamina = 1  # Doubled for posteriors that prove hard.
         self.weighs_modes = True  # Whether tempering was slow enough to weigh separate modes.
+        self.strode = False  # Whether it left modes unweighed, on the guess that there is one.
         self.on_move: Callable[[], object] = lambda: None
 
     @property
@@ -231,14 +232,17 @@ class Ensemble:
         careful = next_increment(excess, room, (self.shape[2] + 1) / 2)
         # With thousands of readings, careful steps are too many. The moves then do the work.
         growth = MIN_GROWTH if self.weighs_modes else self.hasty_growth
-        # Walkers that take long steps are in one mode, or cross between modes, and need no weights.
-        easy = self.angle > EASY_ANGLE
-        least = (torch.where(easy, max(growth, EASY_GROWTH), growth) - 1) * self.beta
-        rise = careful.maximum(room.minimum(least))
+        rise = careful.maximum(room.minimum((growth - 1) * self.beta))
         gentle = rise <= 2 * careful
-        self.weighs_modes &= bool((gentle | easy).all())
         # A hasty step's own weights would leave one walker, too few to tune to.
-        weights = torch.where(gentle & ~easy, rise, careful)[:, None, None] * excess
+        weights = torch.where(gentle, rise, careful)[:, None, None] * excess
+        stride = room.minimum((EASY_GROWTH - 1) * self.beta)
+        easy = self.strides and self.target.places is None and (self.angle > EASY_ANGLE).all()
+        if easy and (stride > 2 * careful).all():
+            # Walkers that take long steps are most likely in one mode, and need no weights.
+            rise, weights, self.strode = stride, careful[:, None, None] * excess, True
+        else:
+            self.weighs_modes &= bool(gentle.all())
         self.walkers = self.walkers.select(resample(weights, self.shape[2]))
         self.beta = torch.where(rise < room, self.beta + rise, self.ceiling)
 
@@ -258,7 +262,9 @@ class Ensemble:
         return outcome
 
     def state(self) -> dict[str, Tensor]:
-        counts = torch.tensor([self.started, self.settled, self.stamina, self.weighs_modes])
+        counts = torch.tensor(
+            [self.started, self.settled, self.stamina, self.weighs_modes, self.strides, self.strode]
+        )
         position = self.walkers.position if self.started else self.target.white(*self.shape)
         tuning = {
             "beta": self.beta,
@@ -271,8 +277,8 @@ class Ensemble:
     def restore(self, state: dict[str, Tensor]) -> None:
         self.beta, self.angle, self.memory = state["beta"], state["angle"], state["memory"]
         self.window = state["window"]
-        started, self.settled, self.stamina, weighs_modes = state["counts"].tolist()
-        self.started, self.weighs_modes = bool(started), bool(weighs_modes)
+        started, self.settled, self.stamina, *flags = state["counts"].tolist()
+        self.started, self.weighs_modes, self.strides, self.strode = map(bool, (started, *flags))
         problems, populations, size, _ = state["position"].shape
         self.shape = problems, populations, size
         if self.started:

@@ -14,13 +14,12 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.flow.aiming import aim_at
-from pyro_opflow.flow.guide import GaussianPosterior, Guide
+from pyro_opflow.flow.guide import MAX_HEAD, GaussianPosterior, Guide
 from pyro_opflow.inference.steering import Steering
 from pyro_opflow.inference.target import Target
 
 PROBES, BASES, MAX_JUDGES, MAX_LEADERS = 16, 32, 256, 6
-MAX_NUMBERS = 2**26  # In the matrices of one site's guides,
-SIDE = 2048  # which have at most about this many columns.
+MAX_NUMBERS = 2**25  # In each matrix of one site's guides.
 MAX_OPERATIONS = 4e10  # For fitting one guide.
 TOLERANCE, NEGLIGIBLE = 0.01, 1e-5
 SOFTENINGS = 1.0, 0.5, 0.2, 0.05
@@ -33,7 +32,7 @@ def start(target: Target) -> None:
     for name in _sites(target):
         with _unheard(target):
             probe = _Probe(target, name, target.survey.push(target.white(1, PROBES))[0][0])
-            if len(probe.read) > SIDE:
+            if not probe.is_affordable:
                 continue
             curvature = probe.curvature(0)[0]
             if probe.explained_by(curvature):
@@ -61,15 +60,15 @@ def improve(target: Target, position: Tensor, apart: bool) -> Tensor | None:
         others[slice(*survey.span(name))] = False
     leaders = others.nonzero()[:, 0]
     for name in names:
-        latent, flow = survey.latents[name], survey.flows[name]
-        size = math.prod(flow.shape)
-        operations = latent.index.numel() // size * min(size, SIDE) ** 3
-        bases = min(BASES, len(judges), math.ceil(MAX_OPERATIONS / operations))
-        follows = not apart and len(leaders) <= min(MAX_LEADERS, bases // 5)
+        latent = survey.latents[name]
         with _unheard(target):
             probe = _Probe(target, name, judges)
-            if len(probe.read) > SIDE:
+            if not probe.is_affordable:
                 continue
+            side = max(min(probe.size, MAX_HEAD), len(probe.read))
+            operations = latent.index.numel() * side**2
+            bases = min(BASES, len(judges), math.ceil(MAX_OPERATIONS / operations))
+            follows = not apart and len(leaders) <= min(MAX_LEADERS, bases // 5)
             curvature, quadratic = probe.curvature(0)
             if not (quadratic and follows):
                 count = min(bases, PROBES)
@@ -114,12 +113,13 @@ def _sites(target: Target) -> list[str]:
     # A temperature acts on the coordinates' density, so it needs the prior's own coordinates.
     if not target.maps_walkers or survey.subsampled or target.temperature != 1:
         return []
-    return [
-        name
-        for name, flow in survey.flows.items()
-        if Guide.suits(flow)
-        and 0 < survey.latents[name].index.numel() * min(math.prod(flow.shape), SIDE) <= MAX_NUMBERS
-    ]
+
+    def fits(name: str, size: int) -> bool:
+        functions = survey.latents[name].index.numel() // size
+        return 0 < functions * min(size, MAX_HEAD) ** 2 <= MAX_NUMBERS
+
+    flows = survey.flows.items()
+    return [name for name, flow in flows if Guide.suits(flow) and fits(name, math.prod(flow.shape))]
 
 
 @contextmanager
@@ -149,6 +149,10 @@ class _Probe:
         # Steps span the posterior given all else, unless rounding would then drown them.
         spread, steepness = self.values.std(0), self.slopes.square().mean(0).sqrt()
         self.steps = (1.5 / steepness).clamp(spread / 10, spread).to(points)
+
+    @property
+    def is_affordable(self) -> bool:
+        return self.index.numel() * self.size <= MAX_NUMBERS
 
     def curvature(self, base: int) -> tuple[Tensor, bool]:
         """By central differences at one of the points, and whether they found a quadratic."""

@@ -33,6 +33,7 @@ class StochasticEnsemble(Ensemble):
     first alone, and then corrected by anchors on a share that doubles along with beta.
     """
 
+    strides = False
     target: Target
     anchors: Walkers
     free_angle: Tensor  # The step without Metropolis,

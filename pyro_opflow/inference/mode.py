@@ -15,6 +15,7 @@ from pyro_opflow.inference.target import Target
 
 STARTS, DRAWS_PER_START = 8, 32
 SHARED_STEPS, MAX_STEPS, MEMORY = 60, 2000, 40
+SLACK = 0.05  # Nats.
 WALL = 1e6  # How much worse than the start a point of no density counts as.
 
 
@@ -48,15 +49,17 @@ def find_mode(target: Target) -> Walkers:
         options = {"maxiter": steps, "maxcor": MEMORY, "ftol": 0, "gtol": 1e-4, "maxls": 40}
         flat = start.double().flatten().numpy(force=True)
         found = minimize(depth, flat, method="L-BFGS-B", jac=True, options=options)
-        return torch.from_numpy(found.x).to(start).view(start.shape), found.nit < steps
+        left = found.jac @ found.hess_inv.matvec(found.jac) / 2  # By the search's own curvature.
+        return torch.from_numpy(found.x).to(start).view(start.shape), left < SLACK
 
     count = STARTS if target.maps_walkers and not plates else 2
     starts = best(target.white(1, count * (1 if plates else DRAWS_PER_START)), count)
     position, settled = climb(best(climb(starts, SHARED_STEPS)[0], 1), MAX_STEPS)
     if not settled:
         warnings.warn(
-            f"the density was still rising after {MAX_STEPS} steps, so it may have no mode, as "
-            "when a latent scale can shrink to nothing. `sample` needs none",
+            "the density was still rising where the search ended, so it may have no mode, as when "
+            "a latent scale can shrink to nothing or a function can lie on a limit. `sample` "
+            "needs none",
             ConvergenceWarning,
             stacklevel=3,
         )

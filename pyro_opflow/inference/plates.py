@@ -72,7 +72,7 @@ class Plate(NamedTuple):
 
 class PlateEnsemble(Ensemble):
     target: Target
-    hasty_growth, hasty_rounds = 2.0, 2
+    hasty_growth, hasty_rounds, strides = 2.0, 2, False
 
     def __init__(self, target: Target, populations: int, size: int, plate: Plate) -> None:
         super().__init__(target, populations, size)

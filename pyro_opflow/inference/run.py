@@ -62,7 +62,8 @@ class Run:
     @property
     def ess(self) -> float:
         """Walkers that sit still add up to an ESS too, which counts if tempering placed them."""
-        mixing = 0 if self.ensemble.weighs_modes else 2 * math.prod(self.ensemble.shape)
+        placed = self.ensemble.weighs_modes and not self.ensemble.strode
+        mixing = 0 if placed else 2 * math.prod(self.ensemble.shape)
         return max(self.sampler.ess, mixing)
 
     @property
@@ -174,10 +175,18 @@ class Run:
         can_widen = ensemble.weighs_modes and ensemble.shape[2] < MAX_WIDENING * self.first_size
         # Under a guide, walkers do change modes, given a little time.
         can_widen &= not guided or len(history) * history.spacing >= 8 * PATH_LENGTH
-        if figures.frozen[worst] > FROZEN and can_widen and not drifting:
+        if figures.frozen.max() > FROZEN and ensemble.strode:
+            # There are modes after all, so start again and weigh them.
+            self.superseded, self.history = history, History()
+            self.ensemble = self._new_ensemble(ensemble.shape[2])
+            self.ensemble.strides = False
+            self._warm_up(self.ensemble)
+            self._collect(self.ensemble, self.history, self._first_length())
+        elif figures.frozen[worst] > FROZEN and can_widen and not drifting:
             # Walkers seldom leave their modes, so it takes more of them to weigh those.
             fresh = self._new_ensemble(ensemble.shape[2])
             paths, fresh.stamina = History(spacing=history.spacing), ensemble.stamina
+            fresh.strides = False
             self._warm_up(fresh)
             self._collect(fresh, paths, len(history))
             self.history = history.beside(paths)

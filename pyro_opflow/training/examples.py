@@ -21,6 +21,11 @@ class Readings(NamedTuple):
     corners: Tensor  # (function, reading, corner)
     weights: Tensor
     values: Tensor  # (function, reading)
+    missed: Tensor | float = 0.0  # The variance of what the sums leave out.
+
+    def variances(self, noise: Tensor) -> Tensor:
+        """Of the errors, given the variance of the `noise` at each value; 1 in spare places."""
+        return (noise[self.corners[..., 0]] + self.missed).where(self.present, 1)
 
     @property
     def present(self) -> Tensor:

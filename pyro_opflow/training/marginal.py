@@ -35,11 +35,11 @@ def batches(examples: Examples, rows: Tensor) -> Iterator[tuple[Tensor, Readings
 
 def log_density(readings: Readings, mean: Tensor, covariance: Tensor, noise: Tensor) -> Tensor:
     """Of each function's readings, up to a constant. `noise` is a variance for each value."""
-    corners, weights, values = readings
+    corners, weights, values, _ = readings
     present, size = readings.present, len(covariance)
     misfit = values - readings.of(mean.expand(len(values), size))
     if present.shape[1] > size:  # Then a matrix over the values is the smaller one.
-        sd = noise[corners[..., 0]].where(present, 1).sqrt()
+        sd = readings.variances(noise).sqrt()
         design, misfit = readings.design(size) / sd[..., None], misfit / sd
         pull = design.mT @ misfit[..., None]
         matrix = torch.eye(size).to(sd) + design.mT @ design @ covariance
@@ -52,7 +52,7 @@ def log_density(readings: Readings, mean: Tensor, covariance: Tensor, noise: Ten
             for i, v in pairs
             for j, w in pairs
         )
-        return gaussian(misfit, gram + noise[corners[..., 0]].where(present, 1).diag_embed())
+        return gaussian(misfit, gram + readings.variances(noise).diag_embed())
 
     # Few values are missing, so start from the whole function's density and integrate them out.
     tril = torch.linalg.cholesky(covariance + noise.diag())
@@ -84,7 +84,7 @@ def root_of(covariance: Tensor) -> Tensor:
 @torch.enable_grad()
 def condition(readings: Readings, draws: Tensor, covariance: Tensor, noise: Tensor) -> Tensor:
     """Turns one prior draw for each function into a posterior draw, by Matheron's rule."""
-    errors = noise[readings.corners[..., 0]].sqrt() * torch.randn_like(readings.values)
+    errors = readings.variances(noise).sqrt() * torch.randn_like(readings.values)
     readings = readings._replace(values=readings.values + errors * readings.present)
     leaf = draws.detach().requires_grad_()
     pull = torch.autograd.grad(log_density(readings, leaf, covariance, noise).sum(), leaf)[0]

@@ -37,7 +37,7 @@ def latent_for(material: Material, recipe: PaperFlow | None, paired: bool) -> Ma
         lengthscale, nu = kernel.lengthscale, min(kernel.nu, 1.5)
     return MaternGP(
         grid,
-        ((recipe and recipe.lengthscale) or lengthscale) * grid.extent,
+        (((recipe and recipe.lengthscale) or lengthscale) * grid.extent).tolist(),
         (recipe and recipe.nu) or nu,
         channels=2 if paired else examples.channels,
         dtype=material.dtype,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pyro_opflow.domain.kernels import Kernel
 from pyro_opflow.domain.ordering import coarse_to_fine, staged
 from pyro_opflow.flow.factor import DenseFactor, Factor
 from pyro_opflow.flow.layers import Colour, Layer, Rescale
@@ -18,10 +19,14 @@ class Standard:
         examples, self.material = material.examples, material
         values, layout = examples.values, (examples.grid, examples.channel_count)
         dense = examples.size if examples.size <= 2 * DENSE_HEAD else DENSE_HEAD
-        head = coarse_to_fine(*layout, dense).to(values.device)
+        self.lengthscale = torch.ones(examples.grid.ndim)
+        if dense < examples.size and examples.grid.ndim > 1:
+            first, noise = values[:, : examples.grid.size], material.noise[0] * material.scale[0]
+            self.lengthscale = Kernel.fit(first, examples.grid.unit_points, noise).lengthscale
+        head = coarse_to_fine(*layout, dense, self.lengthscale).to(values.device)
         sample = values[:, head][~material.held_out] / material.scale[head]
         head = head[telling_first(sample, material.seen.any(0)[head])]
-        self.order, self.edges = staged(*layout, head)
+        self.order, self.edges = staged(*layout, head, self.lengthscale)
         self.rescale = Rescale(values.mean(0, dtype=torch.float64), material.scale)
         self.values, self.noise = self.of(values), material.noise[self.order].to(material.dtype)
         self.sites, self.seen = examples.sites[self.order], material.seen[:, self.order]
@@ -39,8 +44,8 @@ class Standard:
         examples = self.material.examples
         count = neighbour_count(examples.grid.ndim, examples.channel_count)
         covariances = local_covariances(values, self.sites, self.noise, kinds)
-        cells = self.sites.new_tensor(examples.grid.shape) * self.sites[:, 1:]
-        return SparseFactor.of(tril, cells, self.edges, count, covariances)
+        positions = self.sites[:, 1:] / self.lengthscale.to(self.sites)
+        return SparseFactor.of(tril, positions, self.edges, count, covariances)
 
     def layers(self, factor: Factor) -> list[Layer]:
         """From white noise to that Gaussian, in the examples' units."""

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.seeding import seeded
-from pyro_opflow.training.examples import Examples
+from pyro_opflow.training.examples import Examples, Readings
 from pyro_opflow.training.marginal import condition, root_of
 from pyro_opflow.training.reading import channel_noise
 from pyro_opflow.training.scaling import MAX_NOISE
-from pyro_opflow.verbs.impute import moments, read_for, sample_examples
+from pyro_opflow.verbs.impute import moments, read_for, sample_examples, with_residual
 from pyro_opflow.verbs.plot import gallery
-from pyro_opflow.verbs.regress import NOISE_SHARE, channel_sd
+from pyro_opflow.verbs.regress import NOISE_SHARE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -89,7 +89,7 @@ def check(
         examples = examples.select((turns.argsort() < MAX_FUNCTIONS) & (examples.counts > 0))
         if len(examples.values) < 2:
             raise ValueError("check needs at least 2 functions with values")
-        (mean, covariance), scale = moments(prior), channel_sd(prior)
+        (mean, covariance), scale = moments(prior), prior.detail.sd.to(prior.device, torch.float64)
         sd = NOISE_SHARE * scale if sd is None else sd
         scale, errors = (part.repeat_interleave(prior.grid.size) for part in (scale, sd))
         shown, hidden = _pose(examples, readings, errors)
@@ -101,12 +101,17 @@ def check(
         posteriors, scores = sample_examples(prior, shown, sd, progress), []
         for row, ours in enumerate(posteriors.draws.flatten(1, 2)):
             given, truth = (
-                part.readings(torch.full((len(ours),), row, device=ours.device))
+                with_residual(prior, part.readings(torch.tensor([row], device=ours.device)))
                 for part in (shown, hidden)
             )
+            given, truth = (
+                Readings(*(field.expand(len(ours), *field.shape[1:]) for field in part))  # type: ignore[union-attr]
+                for part in (given, truth)
+            )
             theirs = condition(given, gaussian_draws(len(ours)), covariance, errors.square())
+            values = truth.values + truth.missed**0.5 * torch.randn_like(truth.values)
             units = scale[truth.corners[..., 0]]
-            scores.append([score((truth.of(d) - truth.values) / units) for d in (ours, theirs)])
+            scores.append([score((truth.of(d) - values) / units) for d in (ours, theirs)])
         rows = {
             "data": examples.values[torch.randperm(len(examples.values))[:SHOWN]],
             "prior": prior.sample((SHOWN,)).flatten(1),

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import xarray as xr
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_opflow.distributions.prior import FunctionPrior, check_dense, check_single
+from pyro_opflow.distributions.prior import MAX_DENSE, FunctionPrior, check_dense, check_single
 from pyro_opflow.domain.detail import off_grid
 from pyro_opflow.domain.kernels import minimise
 from pyro_opflow.inference import archive
@@ -21,10 +22,11 @@ from pyro_opflow.training.examples import Examples, Readings
 from pyro_opflow.training.gaussian import covariance_of
 from pyro_opflow.training.marginal import affordable, batches, log_density
 from pyro_opflow.training.reading import channel_noise, read_examples
-from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE, channel_sd
+from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE
 from pyro_opflow.verbs.results import container
 
 MAX_NUMBERS = 2**30  # In a result.
+MAX_DESIGN = 2**25  # Readings times values, for one function.
 MOMENT_DRAWS, NOISE_OPERATIONS, LEAST_NOISE = 16_384, 1e9, 1e-3
 
 
@@ -79,9 +81,14 @@ def read_for(prior: FunctionPrior, data: Any) -> Examples:
 def sample_examples(
     prior: FunctionPrior, examples: Examples, noise: Tensor, progress: bool
 ) -> archive.Posteriors:
+    most = min(MAX_DENSE, MAX_DESIGN // examples.size)
+    if (largest := int(examples.counts.max())) > most:
+        raise ValueError(
+            f"on this grid a function may have {most:,} readings, not {largest:,}: use regress"
+        )
     order, result = examples.counts.argsort(stable=True), None
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
-        for rows in order.split(archive.batch_size(prior, int(examples.counts.max()))):
+        for rows in order.split(archive.batch_size(prior, largest)):
             readings = examples.readings(rows)
             part = archive.sample_each(prior, *_whitened(prior, readings, noise))
             result = result or [field.new_empty(len(order), *field.shape[1:]) for field in part]
@@ -93,20 +100,30 @@ def sample_examples(
 
 def _whitened(prior: FunctionPrior, readings: Readings, noise: Tensor) -> tuple[Tensor, Tensor]:
     """A design and values with standard normal errors, allowing for what interpolation misses."""
-    corners, weights = (part.movedim(-1, 0) for part in readings[:2])
-    channel, size = corners[0] // prior.grid.size, math.prod(prior.event_shape)
-    rows = torch.cat([readings.design(size), readings.values[..., None]], -1)
-    if not off_grid(weights).any():
-        rows = rows / noise[channel, None]
+    design = readings.design(math.prod(prior.event_shape))
+    rows = torch.cat([design, readings.values[..., None]], -1)
+    sd = noise[readings.corners[..., 0] // prior.grid.size]
+    if off_grid(readings.weights.movedim(-1, 0)).any():
+        tril = torch.linalg.cholesky(sd.square().diag_embed() + _missed(prior, *readings[:2]))
+        rows = torch.linalg.solve_triangular(tril, rows, upper=False)
     else:
-        check_dense(rows.shape[1], "between grid points, impute takes", "readings a function")
-        covariance = noise[channel].square().diag_embed()
-        for own in range(len(noise)):
-            covariance += prior.detail.missed(
-                own, corners % prior.grid.size, weights * (channel == own)
-            )
-        rows = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), rows, upper=False)
+        rows = rows / sd[..., None]
     return rows[..., :-1], rows[..., -1]
+
+
+def with_residual(prior: FunctionPrior, readings: Readings) -> Readings:
+    """Each reading gets the variance of what interpolation misses, as if they were independent."""
+    missed = _missed(prior, readings.corners[..., None, :], readings.weights[..., None, :])
+    return readings._replace(missed=missed[..., 0, 0].clamp(min=0))
+
+
+def _missed(prior: FunctionPrior, corners: Tensor, weights: Tensor) -> Tensor:
+    corners, weights, size = corners.movedim(-1, 0), weights.movedim(-1, 0), prior.grid.size
+    detail, channels = prior.detail, range(len(prior.channels or [0]))
+    parts = (
+        detail.missed(c, corners % size, weights * (corners[0] // size == c)) for c in channels
+    )
+    return reduce(torch.add, parts)
 
 
 def moments(prior: FunctionPrior) -> tuple[Tensor, Tensor]:
@@ -118,11 +135,11 @@ def moments(prior: FunctionPrior) -> tuple[Tensor, Tensor]:
 
 def _likeliest_noise(prior: FunctionPrior, examples: Examples) -> Tensor:
     """By the Gaussian with the prior's moments, which is consistent whatever the prior's shape."""
-    (mean, covariance), scale = moments(prior), channel_sd(prior)
+    (mean, covariance), scale = moments(prior), prior.detail.sd.to(prior.device, torch.float64)
     rows = affordable(
         examples, torch.arange(len(examples.values)).to(mean.device), NOISE_OPERATIONS
     )
-    parts = [readings for _, readings in batches(examples, rows[0])]
+    parts = [with_residual(prior, readings) for _, readings in batches(examples, rows[0])]
     count = 1 + sum(int(readings.present.sum()) for readings in parts)
 
     def loss(logs: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The posterior of one function, from noisy readings."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyro.distributions as dist
 import torch
 import xarray as xr
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from torch.nn.functional import pad
 
 from pyro_opflow.arrays import as_floats, first_index
 from pyro_opflow.distributions.errors import CorrelatedNormal, Errors
@@ -18,13 +19,13 @@ from pyro_opflow.domain.detail import off_grid
 from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.domain.labels import by_channel
 from pyro_opflow.inference.settings import Sampler
-from pyro_opflow.seeding import seeded
 from pyro_opflow.verbs.results import container
 from pyro_opflow.verbs.sample import sample_groups
 
 NOISE_SHARE, NOISE_LOG_SD = 0.1, 1.5
 BAD_CORRELATION = "correlation must be symmetric and positive definite, with ones on its diagonal"
-ONE_BLOCK, BLOCK = 1024, 256  # More readings are correlated only within blocks of neighbours.
+ONE_BLOCK, BLOCK = 1024, 256  # More readings are correlated only within blocks of neighbours,
+BLOCK_NUMBERS = 2**23  # which shrink to fit in this many numbers.
 
 
 def regress(
@@ -67,7 +68,7 @@ def regress(
 def regression_model(
     prior: FunctionPrior, x: Any, y: Any, *, noise: Any = None, correlation: Any = None
 ) -> None:
-    """The Pyro model behind `regress`, with the same arguments."""
+    """The Pyro model behind `regress`, with the same arguments, which it checks at every call."""
     _Readings(prior, x, y, noise, correlation).model()
 
 
@@ -157,20 +158,24 @@ class _Readings:
         return noise
 
     def _noise_prior(self) -> Any:
-        loc = (NOISE_SHARE * channel_sd(self.prior)).log().to(self.y)
+        loc = (NOISE_SHARE * self.prior.detail.sd).log().to(self.y)
         loc = loc if self.prior.channels else loc[0]
         return dist.LogNormal(loc, NOISE_LOG_SD).to_event(loc.ndim)
 
     def _errors(self, corners: Tensor, weights: Tensor, correlation: Any) -> Errors:
         """In blocks that each hold readings of one channel, in the order of their cells."""
-        most = len(self.y) if correlation is not None or len(self.y) <= ONE_BLOCK else BLOCK
-        by_cell = corners[0].argsort(stable=True)
+        count, by_cell = len(self.y), corners[0].argsort(stable=True)
+        most = min(BLOCK, math.ceil(BLOCK_NUMBERS / count))
+        most = count if correlation is not None or count <= ONE_BLOCK else most
         channels = [by_cell[self.channel[by_cell] == own] for own in self.channel.unique()]
-        index = pad_sequence([b for own in channels for b in own.split(most)], True, -1)
+        side = min(most, max(map(len, channels)))
+        blocks = [pad(own, (0, -len(own) % side), value=-1).view(-1, side) for own in channels]
         missed = [
-            self.prior.detail.missed(int(self.channel[i[0]]), corners[:, i], weights[:, i])
-            for i in index
+            self.prior.detail.missed(int(self.channel[i[0, 0]]), corners[:, i], weights[:, i])
+            for own in blocks
+            for i in own.split(max(1, ONE_BLOCK**2 // side**2))
         ]
+        index = torch.cat(blocks)
         noise = torch.eye(index.shape[1]).to(weights).expand(len(index), -1, -1)
         if correlation is not None:
             columns = self.column[index]
@@ -178,7 +183,7 @@ class _Readings:
         if self.noise is not None:
             noise = self.noise[index][..., None] * noise * self.noise[index][:, None]
         try:
-            return Errors(index, noise, torch.stack(missed), self.prior.dtype)
+            return Errors(index, noise, torch.cat(missed), self.prior.dtype)
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             raise ValueError(BAD_CORRELATION) from None
 
@@ -198,10 +203,3 @@ class _Readings:
         if not ((read.diagonal() - 1).abs().max() < 1e-4 and read.allclose(read.T, atol=1e-6)):
             raise ValueError(BAD_CORRELATION)
         return matrix
-
-
-def channel_sd(prior: FunctionPrior) -> Tensor:
-    """How much the functions of each channel vary, as the scale of a default noise."""
-    with seeded(0):
-        variances = prior.sample((256,)).double().var(0)
-    return variances.view(-1, prior.grid.size).mean(1).sqrt()
