@@ -21,7 +21,7 @@ docs: $(VENV)/.docs
 	$(VENV)/bin/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs
 
 tutorials: $(VENV)/.docs
-	PATH="$(abspath $(VENV))/bin:$$PATH" jupyter execute --inplace tutorials/*.ipynb
+	PATH="$(abspath $(VENV))/bin:$$PATH" PYTHONWARNINGS=ignore jupyter execute --inplace tutorials/*.ipynb
 
 # Needs uv. The oldest torch on PyPI is a download of several GB.
 oldest:

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 from rivals import Clusters, crps, sparse_fpca
+from timing import QUIET
 
 import pyro_opflow as opflow
 
-QUIET = {"seed": 0, "progress": False}
 NOISE = 0.1
 
 

@@ -34,7 +34,8 @@ def recover(shape, nu=1.5):
     timed("  on a grid one point larger", prior.on, opflow.Grid([n + 1 for n in shape]))
     read, truth = torch.randperm(grid.size)[:200], data[0].flatten().numpy()
     y = truth[read] + 0.1 * np.random.default_rng(0).normal(size=200)
-    result = timed("regress", opflow.regress, prior, grid.points[read], y, noise=0.1, **QUIET)
+    options = {"noise": 0.1, "sampler": opflow.Sampler(seconds=300), **QUIET}
+    result = timed("regress", opflow.regress, prior, grid.points[read], y, **options)
     draws = result.posterior["u"].values.reshape(-1, grid.size)
     covered = abs(truth - draws.mean(0)) < 1.645 * draws.std(0)
     print(f"  converged: {bool(result.posterior.converged)}; 90% bands cover {covered.mean():.0%}")

@@ -45,6 +45,12 @@ def from_text(labels: Any) -> Any:
     if pd.api.types.infer_dtype(np.asarray(labels)) not in ("string", "time"):
         return labels
     text = pd.Index(np.asarray(labels)).astype(str).str.strip()
+    if (
+        text.str.fullmatch(r"([01]\d|2[0-4])[0-5]\d").all()
+        and text.min() < "1"
+        and text.max() >= "01"
+    ):
+        text = text.str[:2] + ":" + text.str[2:]  # As in 0830.
     if text.str.fullmatch(r"\d\d?:\d\d(:\d\d(\.\d+)?)?").all():
         return pd.to_timedelta(text.where(text.str.count(":") == 2, text + ":00"))
     if not (numbers := pd.to_numeric(text, errors="coerce")).hasnans:

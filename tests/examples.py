@@ -82,7 +82,7 @@ def randomise(monkeypatch):
 
     monkeypatch.setattr(Course, "learn", lambda own, level, *_: (shake(own._coupling(level)), 1))
     monkeypatch.setattr(Course, "relearn", lambda own, level, *_: shake(own._coupling(level)))
-    monkeypatch.setattr(Trainer, "teach", lambda _, module, lesson: shake(module))
+    monkeypatch.setattr(Trainer, "teach", lambda _, module, lesson: shake(module) and 1)
 
 
 def make_sparse(monkeypatch, head):

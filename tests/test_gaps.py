@@ -42,7 +42,7 @@ def test_each_form_of_the_density_is_the_gaussians_and_conditions_rightly(points
     for skip in 0, 1:
         truth = multivariate_normal(cov=gram[skip:, skip:]).logpdf(y[skip:] - 0.3)
         assert ours[skip] == pytest.approx(truth + len(y[skip:]) * np.log(2 * np.pi) / 2)
-    many = type(readings)(*(part[[0] * 4000] for part in readings))
+    many = type(readings)(*(part[[0] * 4000] for part in readings[:3]))
     draws = marginal.condition(many, torch.tensor(gp_draws(4000, AXIS, 4.0)), covariance, noise)
     gain = np.linalg.solve(gram, design @ TRUTH)
     sd = np.sqrt(np.diag(TRUTH - TRUTH @ design.T @ gain))

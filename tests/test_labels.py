@@ -103,3 +103,58 @@ def test_columns_that_may_be_data_are_never_guessed_at():
         opflow.fit(table.assign(**{"06:00": "broken"}))
     with pytest.raises(ValueError, match="pass midnight"):
         opflow.fit(table[["06:00", "12:00", "18:30", "00:00"]])
+
+
+@pytest.fixture
+def ocean(monkeypatch):
+    monkeypatch.setattr(Course, "learn", lambda *_: None)
+    dims, coords = ("time", "lat", "lon"), {"lat": [3.0, 0, -3], "lon": [-3.0, 3]}
+    values = np.random.default_rng(0).normal(size=(2, 40, 3, 2))
+    data = xr.Dataset({"sst": (dims, 290 + values[0]), "chl": (dims, values[1])}, coords)
+    return data, opflow.fit(data, **QUIET)
+
+
+def test_names_decide_and_wrong_ones_are_refused(ocean):
+    data, prior = ocean
+    finer = prior.on(opflow.Grid.from_coords([3, 1.5, 0, -3], [-3, 3]))
+    buoy = pd.DataFrame({"lon": [-3.0], "id": ["a"], "lat": [3.0]})
+    assert finer.grid.names == ("lat", "lon")
+    first = data.isel(time=0)
+    assert prior.at(first.where(first.lat > 0), buoy)[0] == first.sst.values[0, 0]
+    noise = {"chl": 1, "sst": 0.01}
+    u = opflow.regress(finer, buoy, pd.Series([291.0], name="sst"), noise=noise, **QUIET).posterior[
+        "u"
+    ]
+    assert float(u.sel(channel="sst", lat=3, lon=-3).mean()) == pytest.approx(291, abs=0.01)
+    filled = opflow.impute(finer, data[["sst"]].isel(time=[0]), noise=0.01, **QUIET).posterior["u"]
+    np.testing.assert_allclose(
+        filled.sel(channel="sst", lat=data.lat)[0, 0, 0], first.sst, atol=0.05
+    )
+    for cause, call in {
+        "columns are": lambda: prior.at(first, pd.DataFrame({"longitude": [0], "latitude": [0]})),
+        "channels are": lambda: opflow.impute(prior, data.rename(sst="SST", chl="CHL")),
+        "same dimensions": lambda: opflow.fit(data.assign(mask=first.sst > 0)),
+        "same order": lambda: prior.on(opflow.Grid.from_coords(data.lon, data.lat)),
+        "wraps around": lambda: opflow.fit(
+            data.isel(lon=[0, 1, 0]).assign_coords(lon=[170, 179, -172])
+        ),
+        "all channels alike": lambda: opflow.fit(data, limits={"sst": (0, None), "chl": (0, 9)}),
+        "reading of 17 is far": lambda: opflow.regress(prior, buoy, [[17], [0]], noise=1),
+        "reading of -9999": lambda: opflow.impute(prior, data.where(data.lat > 0, -9999)),
+    }.items():
+        with pytest.raises(ValueError, match=cause):
+            call()
+
+
+def test_readings_whose_labels_contradict_their_points_are_refused(gp):
+    x = pd.Series([1.0, 2.0], ["a", "b"])
+    with pytest.raises(ValueError, match="different orders"):
+        opflow.regress(gp, x, x[::-1], noise=1)
+
+
+def test_repeated_rows_and_clock_digits_change_nothing():
+    wide = pd.DataFrame(VALUES[:, :3], columns=["0000", "0030", "0100"])
+    long = wide.stack()
+    examples = read_examples(pd.concat([long, long[:2]]), None)
+    assert examples.scattered is None and examples.values.tolist() == wide.values.tolist()
+    assert examples.grid.axes[0].tolist() == [0, 1800, 3600]

@@ -235,3 +235,14 @@ def test_a_run_of_fixed_length_starts_at_the_map_and_says_if_it_fell_short(gp):
     with pytest.warns(opflow.ConvergenceWarning, match="step budget"):
         result = opflow.sample(readings_model, gp, sampler=sampler, **QUIET)
     np.testing.assert_allclose(result.posterior["u"][2, 5], exact()[0], atol=5e-3)
+
+
+def test_the_residual_follows_the_weights():
+    layer, latent = parts.ActNorm(1), opflow.MaternGP(HOURS, 4.0, 0.5)
+    prior = opflow.OpFlow(latent, opflow.OpFlowTransform((12,), [layer]))
+    truth = latent.residual([2.5]).stddev
+    torch.testing.assert_close(prior.residual([2.5]).stddev, truth, rtol=0.1, atol=0)
+    layer.log_scale.data -= 2
+    torch.testing.assert_close(prior.residual([2.5]).stddev, truth / np.e**2, rtol=0.1, atol=0)
+    with pytest.raises(ValueError, match="ActNorm is not made for"):
+        opflow.OpFlow(latent, opflow.OpFlowTransform((12,), [parts.ActNorm(2)]))

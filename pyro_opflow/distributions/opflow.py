@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from os import PathLike
@@ -19,7 +20,8 @@ from pyro_opflow.distributions.report import FitReport
 from pyro_opflow.domain.detail import Detail
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.kernels import Kernel
-from pyro_opflow.flow.layers import Colour, Layer, Whiten
+from pyro_opflow.flow.layers import ActNorm, Colour, Layer, Whiten
+from pyro_opflow.flow.partitions import OperatorConditioner
 from pyro_opflow.flow.regrid import detail_draws, regrid
 from pyro_opflow.flow.transform import OpFlowTransform
 from pyro_opflow.seeding import seeded
@@ -29,7 +31,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     """A `MaternGP` pushed through an `OpFlowTransform`. `fit` and `load` make one.
 
     :param latent: One process, with mean 0 and variance 1.
-    :param detail: What `residual` uses. By default it is fitted to the flow's present draws.
+    :param detail: What `residual` uses. By default it is fitted to the flow's draws.
     :ivar transform: The flow, a module that holds all the weights.
     :ivar report: What the flow gained over a Gaussian, as measured by `fit`.
     """
@@ -50,6 +52,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
                 f"the transform maps functions of shape {transform.shape}, but the latent's have "
                 f"shape {tuple(latent.event_shape)}"
             )
+        _check_layers(transform, (len(latent.channels or [0]), *latent.grid.shape))
         first = transform.layers[0]
         self._whitens = isinstance(first, Whiten)
         if isinstance(first, Whiten) and first.colour.factor is not latent.factor:
@@ -58,10 +61,21 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         self.transform, self.report = transform, report
         self.grid, self.channels = latent.grid, latent.channels
         self.dtype, self.device = latent.dtype, latent.device
-        if detail is None:
+        self._detail = detail and (detail, self._weights_sum())
+
+    @property
+    def detail(self) -> Detail:  # type: ignore[override]
+        """Fitted to the flow's draws when first needed, and again whenever its weights change."""
+        total = self._weights_sum()
+        if not (self._detail and math.isclose(self._detail[1], total, rel_tol=1e-9)):
             with seeded(0):
-                detail = Detail.of(self.sample((detail_draws(self.grid.size),)), self.grid)
-        self.detail = detail
+                draws = self.expand(()).sample((detail_draws(self.grid.size),))
+            self._detail = Detail.of(draws, self.grid), total
+        return self._detail[0]
+
+    def _weights_sum(self) -> float:
+        numbers = self.transform.parameters()
+        return sum(float(part.detach().abs().sum(dtype=torch.float64)) for part in numbers)
 
     @classmethod
     def assemble(
@@ -100,8 +114,15 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         if not isinstance(grid, Grid):
             raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
         ends = [[(axis.min(), axis.max()) for axis in g.coords] for g in (grid, self.grid)]
-        if grid.ndim != self.grid.ndim or not all(map(_same_ends, *ends)):
-            raise ValueError(f"{grid} must span the domain of {self.grid}")
+        swapped = grid.names != self.grid.names and set(grid.names) == set(self.grid.names)
+        if grid.ndim != self.grid.ndim or swapped or not all(map(_same_ends, *ends)):
+            raise ValueError(
+                f"{grid} must span the domain of {self.grid}: the same axes, in the same order, "
+                "with the same ends"
+            )
+        if not grid.is_named:
+            grid = copy.copy(grid)
+            grid.names = self.grid.names
         check_size(grid.size * len(self.base_dist.channels or [0]))
         latent = MaternGP(grid, **self._latent(), dtype=self.dtype, device=self.device)
         moved = self.assemble(latent, regrid(self._layers, self.grid, grid), self._whitens)
@@ -113,7 +134,8 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         latent = MaternGP(self.grid, **self._latent(), dtype=like.dtype, device=like.device)
         layers = [Whiten(latent.factor)] * self._whitens + copy.deepcopy(self._layers)
         transform = OpFlowTransform(latent.event_shape, layers).to(like)
-        return type(self)(latent, transform, self.report, self.detail).expand(self.batch_shape)
+        detail = self._detail and self.detail
+        return type(self)(latent, transform, self.report, detail).expand(self.batch_shape)
 
     def save(self, path: str | PathLike) -> None:
         """Write the prior to one file. An existing file survives a failed write."""
@@ -149,7 +171,8 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
 class PairedOpFlow(OpFlow):
     """The first of two functions that a flow makes together, as the codomain partition needs two.
 
-    Draws and posteriors are of one function. Only the pair has a density: `pair_log_prob`.
+    Draws and posteriors are of one function. Only the pair has a density: `pair_log_prob`. So
+    `from_white` takes noise for both, ``(2, *grid.shape)``, and there is no `to_white`.
     """
 
     def __init__(self, latent: MaternGP, *args: Any) -> None:
@@ -181,6 +204,15 @@ class PairedOpFlow(OpFlow):
 
     def log_prob_at(self, white: Tensor) -> Tensor:
         return self._density(white, self.flow.pull(self.flow.push(white))[1])
+
+
+def _check_layers(transform: OpFlowTransform, shape: tuple[int, ...]) -> None:
+    for module in transform.modules():
+        wrong = isinstance(module, OperatorConditioner) and module.shape != shape
+        if wrong or (isinstance(module, ActNorm) and module.channels != shape[0]):
+            raise ValueError(
+                f"a {type(module).__name__} is not made for (channels, *grid) = {shape}"
+            )
 
 
 def _same_ends(ours: tuple, theirs: tuple) -> bool:

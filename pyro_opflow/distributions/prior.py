@@ -54,6 +54,8 @@ class FunctionPrior:
         """The exact log density of the values on the grid."""
         value = self._function(value).to(self.device, self.dtype)
         if self._validate_args:  # type: ignore[attr-defined]
+            if value.isnan().any():
+                raise ValueError("log_prob needs a value at every point: `impute` fills gaps")
             self._validate_sample(value)  # type: ignore[attr-defined]
         return self._density(*self.to_white(value))
 
@@ -84,7 +86,10 @@ class FunctionPrior:
             corners = corners + index * self.grid.size
             flat = flat.movedim(plate, -2).flatten(-2)
         around = flat.gather(-1, corners.flatten().expand(*flat.shape[:-1], -1))
-        return (around.unflatten(-1, corners.shape) * weights.to(flat.dtype)).sum(-2)
+        around = around.unflatten(-1, corners.shape)
+        if not isinstance(u, Tensor):  # Data may have gaps beside the points that are read.
+            around = around.masked_fill(around.isnan() & (weights == 0), 0)
+        return (around * weights.to(flat.dtype)).sum(-2)
 
     def residual(self, x: Any) -> MultivariateNormal:
         """The Gaussian distribution of what `at` misses of a function at the points `x`.

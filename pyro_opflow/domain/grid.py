@@ -48,7 +48,10 @@ class Grid:
 
     @classmethod
     def from_coords(cls, *axes: Any, names: Sequence[str] | None = None) -> Grid:
-        """A grid from each axis's coordinates: numbers, datetimes or durations, evenly or not."""
+        """A grid from each axis's coordinates: numbers, datetimes or durations, evenly or not.
+
+        Labelled coordinates bring their names.
+        """
         grid = cls.__new__(cls)
         grid._set_axes(axes, names)
         return grid
@@ -56,11 +59,12 @@ class Grid:
     def _set_axes(self, axes: Sequence[Any], names: Sequence[str] | None) -> None:
         if not 1 <= len(axes) <= 3:
             raise ValueError(f"a grid has one to three axes, not {len(axes)}")
-        default = ["x"] if len(axes) == 1 else [f"x{i}" for i in range(len(axes))]
+        own = [getattr(axis, "name", None) for axis in axes]
+        named = all(isinstance(name, str) for name in own) and len(set(own)) == len(own)
+        default, axes = own if named else _placeholders(len(axes)), list(map(from_text, axes))
         self.names = tuple([names] if isinstance(names, str) else map(str, names or default))
         if len(self.names) != len(axes) or len(set(self.names)) != len(axes):
             raise ValueError(f"{len(axes)} axes need {len(axes)} different names; got {names}")
-        axes = list(map(from_text, axes))
         self.coords = tuple(map(_axis, axes, self.names))
         self.zoned = tuple(map(_has_zone, axes))
 
@@ -75,6 +79,10 @@ class Grid:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_named(self) -> bool:
+        return self.names != _placeholders(self.ndim)
 
     @property
     def axes(self) -> list[Tensor]:
@@ -106,9 +114,14 @@ class Grid:
 
     def locate(self, x: Any) -> list[Tensor]:
         """Users' points, ``(m,)`` on a line or ``(m, axes)``, as an ``(m,)`` tensor per axis."""
-        if isinstance(x, pd.DataFrame) and x.shape[1] == self.ndim:
-            by_name = set(x.columns) == set(self.names)
-            columns = [x[name] for name in (self.names if by_name else x.columns)]
+        if isinstance(x, pd.DataFrame) and set(self.names) <= set(x.columns):
+            columns = [x[name] for name in self.names]
+        elif isinstance(x, pd.DataFrame) and x.shape[1] == self.ndim:
+            if self.ndim > 1 and self.is_named and all(isinstance(name, str) for name in x.columns):
+                raise ValueError(
+                    f"the points' columns are {list(x)}, but the axes are {list(self.names)}"
+                )
+            columns = [column for _, column in x.items()]
         else:
             timed = any(axis.dtype.kind in "mM" for axis in self.coords)
             x = np.asarray(x) if timed and not isinstance(x, Tensor) else as_floats(x, "x")
@@ -136,8 +149,12 @@ class Grid:
         return hash((self.names, self.shape))
 
     def __repr__(self) -> str:
-        axes = zip(self.names, self.coords, strict=True)
+        axes = zip(self.names, map(pd.Index, self.coords), strict=True)
         return f"Grid({', '.join(f'{n}: {len(c)} from {c[0]} to {c[-1]}' for n, c in axes)})"
+
+
+def _placeholders(count: int) -> tuple[str, ...]:
+    return ("x",) if count == 1 else tuple(f"x{i}" for i in range(count))
 
 
 def _times(values: Any) -> np.ndarray | None:
@@ -175,6 +192,8 @@ def _numbers(values: Any, axis: np.ndarray, what: str) -> Tensor:
         return as_floats(values, what)  # Tensors cannot hold times, so these are seconds.
     times = _times(values)
     if times is None or times.dtype != axis.dtype:
-        kind = "datetimes" if axis.dtype.kind == "M" else "durations"
-        raise ValueError(f"{what} must hold {kind}, as the grid's axis does")
+        kind = "datetimes" if axis.dtype.kind == "M" else "durations or times of day, like '08:30'"
+        raise ValueError(
+            f"{what} must hold {kind}, as the grid's axis does; got {list(values)[:12]}"
+        )
     return torch.from_numpy((times - axis[0]) / np.timedelta64(1, "s"))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -25,7 +26,7 @@ def stencil(grid: Grid, x: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         column = column.to(device, torch.float64)
         inside = (column >= low - slack) & (column <= high + slack)
         if not is_mapped(inside) and not inside.all():
-            labels, first = grid.coords[number], int((~inside).nonzero()[0])
+            labels, first = pd.Index(grid.coords[number]), int((~inside).nonzero()[0])
             value = f" ({column[first]:g})" if labels.dtype.kind == "f" else ""
             raise ValueError(
                 f"point {first} of x{value} is outside the domain: axis {grid.names[number]!r} "

@@ -18,6 +18,8 @@ def from_pandas(table: pd.DataFrame | pd.Series) -> xr.DataArray:
     """A row of values, or a table of them. Text labels are read as numbers or times if all are."""
     if isinstance(table, pd.Series):
         return from_pandas(table.to_frame().T)[0]
+    if table.columns.nlevels == 2 and len(table.columns.unique(0)) == 1:
+        table = table.droplevel(0, axis=1)  # As `pivot` gives for a list of one value.
     table = _without_notes(table)
     columns = [as_floats(table.iloc[:, i], f"column {n!r}") for i, n in enumerate(table.columns)]
     values = np.stack([column.numpy() for column in columns], 1)
@@ -65,6 +67,16 @@ def _is_note(column: pd.Series) -> bool:
     return len(present) > 0 and not numbers
 
 
+def from_dataset(data: Any) -> Any:
+    """An xarray `Dataset`, with a channel for each variable. Others pass as they are."""
+    if not isinstance(data, xr.Dataset):
+        return data
+    dims = {name: variable.dims for name, variable in data.data_vars.items()}
+    if len(set(map(frozenset, dims.values()))) != 1:
+        raise ValueError(f"each variable is a channel, so all need the same dimensions; got {dims}")
+    return data.to_dataarray("channel")
+
+
 def is_text(labels: Any) -> bool:
     return pd.api.types.infer_dtype(labels) == "string"
 
@@ -74,12 +86,16 @@ def in_order(data: xr.DataArray, dims: Sequence[Hashable]) -> xr.DataArray:
     for dim in dims:
         labels = data.indexes.get(dim)
         if labels is not None and not is_text(labels) and not labels.is_monotonic_decreasing:
+            longitudes = str(dim).lower().startswith("lon") and labels.dtype.kind in "iuf"
+            if longitudes and (np.diff(labels) < 0).sum() == 1 and np.diff(labels).min() < -180:
+                raise ValueError(f"{dim!r} wraps around: add 360 to the longitudes after the jump")
             data = data if labels.is_monotonic_increasing else data.sortby(dim)
     return data
 
 
 def on_grid(values: Any, grid: Grid, channels: Channels = None) -> Any:
     """Labelled functions, in the order of the grid's axes and points. Others pass as they are."""
+    values = from_dataset(values)
     if isinstance(values, pd.Series) or (isinstance(values, pd.DataFrame) and grid.ndim == 1):
         values = from_pandas(by_channel(values, channels) if values.ndim == 2 else values)
     if not isinstance(values, xr.DataArray) or values.ndim < grid.ndim:
@@ -97,17 +113,30 @@ def on_grid(values: Any, grid: Grid, channels: Channels = None) -> Any:
 
 
 def by_channel(values: Any, channels: Channels, position: int = 0) -> Any:
-    """`values`, with the dimension that the channels' names label put in order at `position`."""
+    """`values`, with the dimension that the channels' names label put in order at `position`.
+
+    Channels that it lacks are NaN.
+    """
+    values = from_dataset(pd.Series(values) if isinstance(values, dict) else values)
     if channels is None or not is_text(channels):
         return values
-    if isinstance(values, pd.Series) and set(values.index) == set(channels):
+    if isinstance(values, pd.Series) and (
+        values.name in channels or set(values.index) <= set(channels)
+    ):
         values = values.to_frame()
     if isinstance(values, pd.DataFrame):
         values = values.T if set(values.columns) & set(channels) else values
         named = values.index if is_text(values.index) else None
         arranged = values.reindex(list(channels)) if named is not None else values
     elif isinstance(values, xr.DataArray):
-        dim = next((d for d, i in values.indexes.items() if set(i) & set(channels)), None)
+        dim = next(
+            (
+                d
+                for d, i in values.indexes.items()
+                if is_text(i) and (d == "channel" or set(i) & set(channels))
+            ),
+            None,
+        )
         if dim is None:
             return values
         dims = [d for d in values.dims if d != dim]
@@ -118,6 +147,6 @@ def by_channel(values: Any, channels: Channels, position: int = 0) -> Any:
         )
     else:
         return values
-    if named is not None and sorted(named) != sorted(channels):
+    if named is not None and not set(named) <= set(channels):
         raise ValueError(f"the prior's channels are {list(channels)}, not {list(named)}")
     return arranged

@@ -1,6 +1,5 @@
 """Fitting a guide's Gaussian to a flow that is not one."""
 
-
 import torch
 from torch import Tensor, nn
 

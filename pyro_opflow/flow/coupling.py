@@ -10,7 +10,7 @@ class Coupling(Layer):
     """Bends the values at `target` by amounts that depend on the values at `source`.
 
     The two sets of positions are the partition. `conditioner` maps ``(..., source)`` to the
-    bijection's knobs, ``(..., target, knob)``.
+    bijection's knobs, ``(..., target, knob)``: a shift, a log-scale, and any for a spline.
     """
 
     source: Tensor

@@ -40,10 +40,13 @@ class ChannelHalves(nn.Module):
 def operator_coupling(partition: Partition, operator: nn.Module, shape: Sequence[int]) -> Coupling:
     """An affine coupling for functions of `shape`, which is ``(channels, *grid)``.
 
+    :param partition: Maps `shape` to a mask of that shape: the values to be bent.
     :param operator: Maps ``(batch, channels + axes, *grid)`` to ``(batch, 2 * channels, *grid)``.
         It reads the function, with the values to be bent set to zero, and then the coordinates
         in the unit cube. It gives the shifts and then the log-scales.
     """
+    if len(shape) < 2:
+        raise ValueError(f"shape must be (channels, *grid), such as {(1, *shape)}")
     conditioner = OperatorConditioner(partition, operator, shape)
     return Coupling(conditioner.source, conditioner.target, conditioner)
 
@@ -68,4 +71,8 @@ class OperatorConditioner(nn.Module):
         function = rows.new_zeros(len(rows), size).scatter(1, self.source.expand(rows.shape), rows)
         coordinates = self.coordinates.to(rows).expand(len(rows), *self.coordinates.shape)
         knobs = self.operator(torch.cat([function.unflatten(1, self.shape), coordinates], 1))
+        if knobs.shape[1:] != (wanted := (2 * self.shape[0], *self.shape[1:])):
+            raise ValueError(
+                f"an operator must give the shape {wanted}, not {tuple(knobs.shape[1:])}"
+            )
         return knobs.reshape(*batch, 2, size)[..., self.target].mT

@@ -57,7 +57,7 @@ class OpFlowTransform(TransformModule):
         return torch.cat(parts).reshape(x.shape)
 
     def pull(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """The inverse of `push` and its log-determinant, in one pass."""
+        """From data to latent, and the log-determinant of that, in one pass."""
         parts, totals = [], []
         for flat in self._parts(y):
             total = flat.new_zeros(len(flat))

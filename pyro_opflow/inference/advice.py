@@ -10,14 +10,21 @@ class ConvergenceWarning(UserWarning):
     """The draws cannot be trusted to be from the posterior."""
 
 
-def complaint(ended_by: str, figures: Diagnostics | None, survey: Survey, ess: float) -> str:
+def complaint(
+    ended_by: str, figures: Diagnostics | None, survey: Survey, ess: float, tuned: bool
+) -> str:
     if figures is None:
         return f"sampling ended by {ended_by} with too few draws to check. {CARRY_ON}"
     shortfall = figures.shortfall(ess)
     failed = [repr(name) for name, part in survey.split(shortfall).items() if (part > 1).any()]
     worst = int(shortfall.argmax())
     name, place = survey.locate(worst)
-    if figures.drift[worst] > MAX_DRIFT:
+    if not tuned:
+        advice = (
+            "Steps with no preconditioner mix slowly, and blow up if they are too long: look at "
+            "sample_stats['diverging'], and lower the step size if many do."
+        )
+    elif figures.drift[worst] > MAX_DRIFT:
         advice = "The walkers are still drifting, so the run needs more time."
     elif figures.frozen[worst] > FROZEN:
         advice = (

@@ -178,6 +178,8 @@ class Locate(Replay):
     def latent(self, msg: Any) -> Tensor:
         name, fn, prior = msg["name"], msg["fn"], innermost(msg["fn"])
         latent, bijection = self.survey.latents[name], biject_to(support_of(fn))
+        if isinstance(prior, FunctionPrior) and prior.white_shape != prior.event_shape:
+            raise ModelError(f"initial_params cannot place {name!r}, which is half of a pair")
         if name not in self.values or self.values[name].shape != latent.index.shape:
             raise ModelError(f"initial_params needs {name!r}, of shape {tuple(latent.index.shape)}")
         value = bijection(free := self.values[name].to(latent.loc))

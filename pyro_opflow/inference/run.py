@@ -100,7 +100,13 @@ class Run:
             history = self.best_history
             self.diagnostics = diagnose(history.records()) if len(history) >= 4 else None
         if not self.converged:
-            message = complaint(self.ending, self.diagnostics, self.target.survey, self.ess)
+            message = complaint(
+                self.ending,
+                self.diagnostics,
+                self.target.survey,
+                self.ess,
+                self.sampler.precondition,
+            )
             warnings.warn(message, ConvergenceWarning, stacklevel=4)
         if self.target.failures:
             warnings.warn(

@@ -12,7 +12,7 @@ from typing import Any
 class Sampler:
     """Settings for `sample`, `regress` and `PSGLD`. None is needed for a right answer.
 
-    :param chains: Independent populations of walkers.
+    :param chains: Independent populations of walkers: at least 2, for R-hat.
     :param walkers: Walkers in each chain; by default 8 to 128, by the model's cost.
     :param ess: The bulk effective sample size that every value must reach.
     :param seconds: A time budget for the run. Without one, the budget is a count of steps.
@@ -48,7 +48,7 @@ class Sampler:
 
     def __post_init__(self) -> None:
         counts = {"chains": 2, "walkers": 1 + self.precondition, "thin": 1, "burn_in": 0}
-        for name, least in (counts | {"steps": self.burn_in + 4 * self.thin}).items():
+        for name, least in (counts | {"steps": 1}).items():
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Integral) and int(value) >= least):
                 raise ValueError(f"{name} must be a whole number, at least {least}; got {value}")
@@ -56,6 +56,10 @@ class Sampler:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be positive and finite; got {value}")
+        if self.steps and self.steps < self.burn_in + 4 * self.thin:
+            raise ValueError(
+                "steps must leave 4 draws after burn_in and thin: raise it, or lower those"
+            )
         if self.start not in ("prior", "map"):
             raise ValueError(f"start must be 'prior' or 'map', not {self.start!r}")
         if self.angle(0) is None and not self.precondition:

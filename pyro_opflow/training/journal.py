@@ -36,6 +36,10 @@ class Journal:
         self.lessons: dict[str, dict[str, Any]] = saved["lessons"] if saved else {}
         self.write()  # A path that cannot be written to should fail now.
 
+    @property
+    def steps(self) -> int:
+        return sum(state["step"] for state in self.lessons.values())
+
     def note(self, name: str, state: dict[str, Any]) -> None:
         # Later lessons began where this one stood before.
         self.lessons = dict(takewhile(lambda item: item[0] != name, self.lessons.items()))

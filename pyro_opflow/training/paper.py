@@ -1,6 +1,7 @@
 """The paper's two architectures, and its Algorithm 1."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -83,15 +84,19 @@ def learn_blocks(
     unseen = noisy(held_out, torch.randperm(len(held_out), device=loc.device)[:count])
     checked = [unseen[: VALIDATION_BATCHES * recipe.batch]]
     flow = OpFlowTransform([size], blocks(recipe, latent)).to(unseen)
-    total = max(recipe.warm_up + recipe.fine_tuning, 1)
+    gains, total = 0, max(recipe.warm_up + recipe.fine_tuning, 1)
     with trainer.interruptible():
         for name, weight, steps, rate, share in (
             ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate, recipe.warm_up / total),
             ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10, 1.0),
         ):
             objective = partial(loss, weight), batches, lambda flow: float(loss(0.0, flow, checked))
-            trainer.teach(flow, Lesson(name, *objective, steps, rate, WEIGHT_DECAY, share))
+            gains += trainer.teach(flow, Lesson(name, *objective, steps, rate, WEIGHT_DECAY, share))
 
+    if gains == 0 and trainer.journal.steps and not trainer.ended_by:
+        warnings.warn(
+            "training never improved the flow: try a lower PaperFlow(rate=...)", stacklevel=3
+        )
     to_data: list[Layer] = [Rescale(loc.repeat(copies), scale.repeat(copies))]
     if confine := material.confine:
         to_data.append(Confine(confine.low, confine.high, confine.softness.repeat(copies)))

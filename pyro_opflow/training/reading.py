@@ -11,7 +11,15 @@ from torch import Tensor
 from pyro_opflow.arrays import as_floats, first_index
 from pyro_opflow.distributions.prior import check_size
 from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.labels import Channels, by_channel, from_pandas, in_order, is_text, on_grid
+from pyro_opflow.domain.labels import (
+    Channels,
+    by_channel,
+    from_dataset,
+    from_pandas,
+    in_order,
+    is_text,
+    on_grid,
+)
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.scattered import Scattered, as_table, implied_grid
 
@@ -33,7 +41,7 @@ def read_examples(data: Any, grid: Grid | None, names: Channels = None) -> Examp
     if isinstance(data, pd.DataFrame):
         data, labels = from_pandas(data), data.index
     if isinstance(data, xr.Dataset):
-        data = data.to_dataarray("channel").transpose(next(iter(data.values())).dims[0], ...)
+        data = from_dataset(data).transpose(next(iter(data.values())).dims[0], ...)
     if isinstance(data, xr.DataArray) and data.ndim > 1:
         first = data.dims[0]
         if data.ndim > 2 and (
@@ -90,8 +98,9 @@ def _from_labelled(
     unlabelled = len(axes) > 1 and not all(dim in data.coords for dim in axes) and not others
     if not axes or len(others) > 1 or (grid is None and unlabelled):
         raise ValueError(
-            f"cannot tell the axes from {dims}: an axis needs numbers or times as labels. "
-            "Label them so, or pass grid=. For a long table, set_index([function, axis]) first"
+            f"cannot tell the axes from {dims}, labelled {data[dims[-1]].values[:3]} and so on: "
+            "an axis needs numbers or times, like 08:30, as labels. Label them so, or pass grid=. "
+            "For a long table, set_index([function, axis]) first, such as the date and the time"
         )
     data = in_order(data.transpose(first, *others, *axes), axes)
     if grid is None:
@@ -107,6 +116,8 @@ def _from_labelled(
     data = on_grid(data, grid)
     for dim, axis in zip(data.dims[-grid.ndim :], grid.coords, strict=True):
         if dim in data.indexes:
+            if data.sizes[dim] < len(axis) and data.indexes[dim].isin(axis).all():
+                data = data.reindex({dim: axis})  # Points that the data lack are gaps.
             _check_labels(data.indexes[dim], axis)
     return data.values, grid, channels or None
 

@@ -18,7 +18,8 @@ from pyro_opflow.training.standard import Standard
 from pyro_opflow.training.validation import HELD_OUT_SHARE
 from pyro_opflow.training.warping import scores_of, warp_for
 
-PLENTY = 5000  # With more examples, those held out are not missed.
+# With more examples, those held out are not missed; and with more values, a second pass is slow.
+PLENTY, MANY_VALUES = 5000, 2**23
 
 
 def learn_levels(material: Material, trainer: Trainer) -> tuple[list[Layer], FitReport]:
@@ -58,7 +59,7 @@ def learn_levels(material: Material, trainer: Trainer) -> tuple[list[Layer], Fit
     flow = judged = layers(training, [coupling for _, coupling, _ in learned])
 
     # Validation has said how long to train, so now all the examples can serve.
-    few = sum(material.counts[:2]) < PLENTY and not material.more
+    few = sum(material.counts[:2]) < min(PLENTY, MANY_VALUES / examples.size) and not material.more
     if (few or not learned) and not trainer.stopped:
         with trainer.interruptible(), trainer.seeded("again"):
             everything = course(held_out | True)

@@ -1,5 +1,6 @@
 """The data's scale, and the noise that training adds."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,8 +55,11 @@ def checked_limits(limits: Limits | None, examples: Examples, exact: bool) -> tu
     """`limits` as numbers. Readings must lie within them, if they are `exact`."""
     if limits is None:
         return -torch.inf, torch.inf
-    if not hasattr(limits, "__len__") or len(limits) != 2:
-        raise ValueError(f"limits must be (low, high), with None for no limit; got {limits}")
+    pair = hasattr(limits, "__len__") and len(limits) == 2 and not isinstance(limits, dict)
+    if not pair or any(np.ndim(end) for end in limits):
+        raise ValueError(
+            f"limits must be (low, high), for all channels alike; None is no limit: {limits}"
+        )
     low = -torch.inf if limits[0] is None else float(limits[0])
     high = torch.inf if limits[1] is None else float(limits[1])
     if not low < high:

@@ -54,9 +54,13 @@ class Scattered(NamedTuple):
         """The mean of the readings nearest to each value, and whether that loses nothing."""
         weight, corner = self.weights.max(1)
         places = self.function * size + self.corners.gather(1, corner[:, None])[:, 0]
-        values = self.values.new_full((functions * size,), torch.nan)
-        values = values.scatter_reduce(0, places, self.values, "mean", include_self=False)
-        whole = (weight > 1 - 1e-3).all() and len(places.unique()) == len(places)
+        blank = self.values.new_full((functions * size,), torch.nan)
+        values, highest = (
+            blank.scatter_reduce(0, places, self.values, kind, include_self=False)
+            for kind in ("mean", "amax")
+        )
+        # Rows that an export repeated say nothing new.
+        whole = (weight > 1 - 1e-3).all() and (highest[places] == self.values).all()
         return values.view(functions, size), bool(whole)
 
 

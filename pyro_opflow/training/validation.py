@@ -13,6 +13,10 @@ COMMON = 0.02
 
 def group_numbers(groups: Any, labels: pd.Index) -> Tensor:
     """Users' labels of groups, one for each example, as numbers."""
+    if isinstance(groups, str):
+        raise TypeError(
+            f"groups needs a label for each example, such as table[{groups!r}], not a name"
+        )
     if isinstance(groups, dict):
         groups = [groups.get(label) for label in labels]
     aligned = isinstance(groups, pd.Series) and groups.index.is_unique
@@ -33,7 +37,8 @@ def kinds_of(values: Tensor, groups: Tensor | None) -> Tensor:
     different, kinds = values.nan_to_num(torch.inf).unique(dim=0, return_inverse=True)
     if len(different) < MIN_EXAMPLES:
         raise ValueError(
-            f"fit needs at least {MIN_EXAMPLES} different examples, not {len(different)}"
+            f"fit needs at least {MIN_EXAMPLES} different examples, not {len(different)}. "
+            "The first dimension, or a long table's first index level, counts them"
         )
     if groups is None:
         # A function that recurs often, such as a dry day, is no copy: both sides need their share.

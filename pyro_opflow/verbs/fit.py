@@ -93,7 +93,10 @@ def fit(
         finally:
             journal.write()
     if trainer.ended_by:
-        warnings.warn(f"fit ended by {trainer.ended_by}, with its best prior so far", stacklevel=2)
+        warnings.warn(
+            f"fit ended by {trainer.ended_by}, with its best prior after {journal.steps} steps",
+            stacklevel=2,
+        )
     if shown:
         tqdm.write(str(report))
     return (PairedOpFlow if paired else OpFlow).assemble(latent, layers, not paper, report)

@@ -22,7 +22,7 @@ from pyro_opflow.training.examples import Examples, Readings
 from pyro_opflow.training.gaussian import covariance_of
 from pyro_opflow.training.marginal import affordable, batches, log_density
 from pyro_opflow.training.reading import channel_noise, read_examples
-from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE
+from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE, check_reach
 from pyro_opflow.verbs.results import container
 
 MAX_NUMBERS = 2**30  # In a result.
@@ -52,6 +52,9 @@ def impute(
         most = MAX_NUMBERS // (kept * examples.size)
         raise ValueError(f"the draws of {count:,} functions are too many: pass {most:,} at a time")
     sd = channel_noise(noise, examples, positive=True)
+    listed = examples.listed()
+    channel = listed.corners[:, 0] // prior.grid.size
+    check_reach(prior, listed.values, channel, None if sd is None else sd[channel])
     with seeded(seed):
         sd = _likeliest_noise(prior, examples) if sd is None else sd
         posteriors = sample_examples(prior, examples, sd, progress)
@@ -160,17 +163,16 @@ def _result(
     prior: FunctionPrior, examples: Examples, posteriors: archive.Posteriors, noise: Tensor
 ) -> Any:
     labels = examples.labels
-    if isinstance(labels, pd.DatetimeIndex):
-        labels = labels.tz_convert(None) if labels.tz else labels
-    elif labels.dtype.kind not in "iufm":
-        labels = labels.to_flat_index().map(str)
-    functions = {"function": np.asarray(labels)}
+    functions = {"function": _storable(labels)}
     channels = {"channel": np.array(prior.channels)} if prior.channels else {}
     axes = dict(zip(prior.grid.names, prior.grid.coords, strict=True))
     draws = posteriors.draws.unflatten(-1, prior.event_shape).movedim(0, 2).numpy(force=True)
     coords = {"chain": np.arange(draws.shape[0]), "draw": np.arange(draws.shape[1])}
     coords |= functions | channels | axes
     u = xr.DataArray(draws, coords, list(coords), attrs={"grid_axes": prior.grid.ndim})
+    for level, name in enumerate(labels.names):
+        if isinstance(name, str) and name not in coords:
+            u.coords[name] = "function", _storable(labels.get_level_values(level))
     converged = posteriors.converged
     attrs = {"inference_library": "pyro_opflow", "converged": int(converged.all())}
     stats = {"converged": converged, "r_hat": posteriors.rhat, "ess": posteriors.ess}
@@ -186,3 +188,10 @@ def _result(
             ),
         }
     )
+
+
+def _storable(labels: pd.Index) -> np.ndarray:
+    """In a form that netCDF holds. Zoned times become local ones, to keep their dates."""
+    if isinstance(labels, pd.DatetimeIndex):
+        return np.asarray(labels.tz_localize(None))
+    return np.asarray(labels if labels.dtype.kind in "iufm" else labels.to_flat_index().map(str))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -40,8 +41,9 @@ def plot(
 
     :param source: A prior, or a result of `regress` or `sample`.
     :param truth: A function to show beside it.
-    :param select: Positions by dimension, such as ``{"subjects": 3}``, to pick one function of a
-        plate or a slice of a volume. By default a volume is cut across its last axis's middle.
+    :param select: Positions or labels by dimension, such as ``{"subjects": 3}``, to pick one
+        function of a plate or a slice of a volume.
+        By default a volume is cut across its last axis's middle.
     :param ax: The axes to draw on, one for each panel. By default a new figure is made.
     :return: The matplotlib figure.
     """
@@ -57,7 +59,10 @@ def plot(
         if values.shape != functions.shape[1:]:
             raise ValueError(f"truth must have shape {functions.shape[1:]}, not {values.shape}")
         known = functions[0].copy(data=values)
-    select = dict(select or {})
+    select = {
+        dim: pick if isinstance(pick, Integral) else functions.indexes[dim].get_loc(pick)
+        for dim, pick in (select or {}).items()
+    }
     if len(axes) == 3 and not select.keys() & set(axes):
         select[axes[-1]] = functions.sizes[axes[-1]] // 2
     if select.keys() & set(axes):
@@ -132,7 +137,7 @@ def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[st
     functions = source.posterior[site]
     axes = functions.dims[2:][-int(functions.attrs.get("grid_axes", 1)) :]
     if not axes or not functions.size:
-        raise ValueError(f"site {site!r} holds no draws of a function")
+        raise ValueError(f"site {site!r} is no function, or its run ended before any draw")
     return functions.stack(sample=("chain", "draw"), create_index=False).transpose(
         "sample", ...
     ), list(axes)
@@ -201,7 +206,7 @@ def _curve(
             zorder=5,
             **style,
         )
-    ax.set_xlabel(axis, parse_math=False)
+    ax.set_xlabel(axis + " (hours)" * (functions[axis].dtype.kind == "m"), parse_math=False)
     ax.margins(x=0.01)
     ax.spines[["top", "right"]].set_visible(False)
     ax.legend(frameon=False, fontsize="small")

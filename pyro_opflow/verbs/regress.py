@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
@@ -19,10 +20,12 @@ from pyro_opflow.domain.detail import off_grid
 from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.domain.labels import by_channel
 from pyro_opflow.inference.settings import Sampler
+from pyro_opflow.seeding import seeded
 from pyro_opflow.verbs.results import container
 from pyro_opflow.verbs.sample import sample_groups
 
 NOISE_SHARE, NOISE_LOG_SD = 0.1, 1.5
+REACH, REACH_NUMBERS = 5, 2**16  # In ranges of the prior's draws, and how many values those hold.
 BAD_CORRELATION = "correlation must be symmetric and positive definite, with ones on its diagonal"
 ONE_BLOCK, BLOCK = 1024, 256  # More readings are correlated only within blocks of neighbours,
 BLOCK_NUMBERS = 2**23  # which shrink to fit in this many numbers.
@@ -44,8 +47,10 @@ def regress(
     Between grid points, `prior.residual` is added to the noise.
 
     :param x: ``(m,)`` on a line, else ``(m, axes)``; in any order, and points may repeat.
-    :param y: ``(m,)`` or ``(channels, m)``, with NaN where there is no reading.
-    :param noise: Its standard deviation: one, one per reading, or ``(channels, 1)``. None infers
+        A table is read by the axes' names. On a time axis: times, or text such as ``"08:30"``.
+    :param y: ``(m,)`` or ``(channels, m)``, with NaN where there is no reading. A table is
+        read by the channels' names.
+    :param noise: Its standard deviation: one, one per reading, or one per channel. None infers
         one per channel, as the site ``noise``, from a log-normal prior with a median of a tenth
         of the function's sd and a log-sd of 1.5.
     :param correlation: The noise's correlation between readings of a channel: an ``(m, m)``
@@ -53,6 +58,7 @@ def regress(
     :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, *event_shape)``.
     """
     readings = _Readings(prior, x, y, noise, correlation)
+    check_reach(prior, readings.y, readings.channel, readings.noise)
     groups = sample_groups(readings.model, seed, progress, sampler)
     groups["constant_data"] = readings.table()
     for name in "observed_data", "log_likelihood", "posterior_predictive":
@@ -77,6 +83,7 @@ class _Readings:
 
     def __init__(self, prior: FunctionPrior, x: Any, y: Any, noise: Any, correlation: Any) -> None:
         check_single(prior)
+        _check_pairing(x, y)
         self.prior: Any = prior
         points = torch.stack(prior.grid.locate(x), 1).detach().to(prior.device)
         y = as_floats(by_channel(y, prior.channels), "y").detach().to(prior.device)
@@ -141,6 +148,7 @@ class _Readings:
 
     def _checked_noise(self, noise: Any, seen: Tensor) -> Tensor:
         noise = as_floats(by_channel(noise, self.prior.channels), "noise").detach().to(self.y)
+        noise = noise[:, None] if noise.shape == seen.shape[:1] != seen.shape[1:] else noise
         if noise.ndim == 1 and 1 < len(noise) == seen.shape[0] == seen.shape[1]:
             raise ValueError(
                 "noise may be per channel or per reading: shape it (channels, 1) or (1, m)"
@@ -203,3 +211,36 @@ class _Readings:
         if not ((read.diagonal() - 1).abs().max() < 1e-4 and read.allclose(read.T, atol=1e-6)):
             raise ValueError(BAD_CORRELATION)
         return matrix
+
+
+def check_reach(
+    prior: FunctionPrior, values: Tensor, channel: Tensor, noise: Tensor | None
+) -> None:
+    """Refuse readings that no function of the prior comes near, as they are mistakes."""
+    with seeded(0):
+        draws = prior.sample((max(16, REACH_NUMBERS // prior.event_shape.numel()),))
+    draws = draws.view(len(draws), -1, prior.grid.size)
+    low, high = draws.amin((0, 2))[channel], draws.amax((0, 2))[channel]
+    margin = REACH * (high - low + (0 if noise is None else noise))
+    if (far := (values < low - margin) | (values > high + margin)).any():
+        first = first_index(far)
+        raise ValueError(
+            f"a reading of {values[first]:g} is far from all the prior's functions, which run from "
+            f"about {low[first]:.3g} to {high[first]:.3g}: check its units, and use NaN for a gap"
+        )
+
+
+def _check_pairing(x: Any, y: Any) -> None:
+    """Points and readings are paired by position, which their labels must not contradict."""
+    if not isinstance(y, pd.Series | pd.DataFrame):
+        return
+    if isinstance(x, pd.Series | pd.DataFrame):
+        labels = x.index
+    elif isinstance(x, list | pd.Index) and np.ndim(x) == 1 and y.index.dtype.kind not in "iuf":
+        labels = pd.Index(x)
+    else:
+        return
+    if len(labels) == len(y) and set(labels) == set(y.index) and not labels.equals(y.index):
+        raise ValueError(
+            "x and y have the same labels in different orders: reindex y, or pass y.values"
+        )
