@@ -14,7 +14,7 @@ from pyro_opflow.inference.sites import ModelError
 from pyro_opflow.inference.target import Target
 
 STARTS, DRAWS_PER_START = 8, 32
-SHARED_STEPS, MAX_STEPS, MEMORY = 60, 2000, 40
+SHARED_STEPS, MAX_STEPS, MEMORY = 40, 500, 40
 SLACK = 0.05  # Nats.
 WALL = 1e6  # How much worse than the start a point of no density counts as.
 
