@@ -26,16 +26,14 @@ def posteriors(lab, process, read, y, partition, latent, rate, steps):
     """Each method's draws, ``(chain, draw, *shape)``."""
     steps = steps if lab.full else max(int(STEPS_PER_SECOND * lab.seconds), 60)
     published = opflow.Sampler.algorithm_2(steps, steps // 20, 10, (rate, 0.8 * rate))
-    paper, ours = lab.paper(process, partition, latent), opflow.Sampler()
+    paper = lab.paper(process, partition, latent)
+    ours = opflow.Sampler(seconds=None if lab.full else 1.5 * lab.seconds)
     methods = {
         "default": (lab.default(process), ours),
         f"{partition}, Algorithm 2": (paper, published),
     }
     if paper.grid.size <= 128:  # This tells the prior's error from the sampler's.
-        methods[f"{partition}, our sampler"] = (
-            paper,
-            opflow.Sampler(seconds=None if lab.full else 1.5 * lab.seconds),
-        )
+        methods[f"{partition}, our sampler"] = paper, ours
     x, options = paper.grid.points[read], {"noise": NOISE, **QUIET}
     with warnings.catch_warnings(action="ignore", category=opflow.ConvergenceWarning):
         results = {
