@@ -3,11 +3,14 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 import pytest
 
+from experiments import generation, processes, regression
+from experiments.__main__ import EXPERIMENTS
 from experiments.__main__ import main as run_experiments
 from pyro_opflow.inference import archive, mode, run, sizing
 from pyro_opflow.inference.ensemble import Ensemble
@@ -65,9 +68,10 @@ def test_every_example_runs(page):
 
 
 def test_experiments_write_their_tables_and_figures(monkeypatch, tmp_path):
-    from experiments import generation, processes
-
-    monkeypatch.setitem(generation.CASES, "gp", (processes.Matern((8,)), (0.1, 0.5), (0.1, 0.5)))
+    small = processes.Matern((8,))
+    monkeypatch.setitem(generation.CASES, "gp", (small, (0.1, 0.5), (0.1, 0.5)))
+    problem = partial(regression.against_the_truth, small, partial(regression.scattered, 2))
+    monkeypatch.setitem(EXPERIMENTS, "regression/gp", problem)
     run_experiments(["generation/gp", "resolution/gp", "regression/gp", "--seconds", "0.1"])
     tables = {p.stem: p.read_text() for p in (tmp_path / "results").glob("*.txt")}
     assert (

@@ -17,7 +17,7 @@ from scipy.stats import multivariate_normal
 import pyro_opflow as opflow
 from pyro_opflow.distributions.errors import CorrelatedNormal, Errors
 from pyro_opflow.training.levels import Course
-from pyro_opflow.verbs import regress
+from pyro_opflow.verbs import observations
 
 POINTS = np.array([0.0, 2.3, 2.35, 2.35, 2.8, 5.0, 7.5, 10.9])
 
@@ -92,8 +92,8 @@ def test_many_readings_in_blocks_give_nearly_the_same_posterior(monkeypatch):
     joint = matern(np.r_[HOURS.coords[0], x], 4.0, 0.5)
     y = np.linalg.cholesky(joint)[12:] @ np.random.default_rng(1).normal(size=72)
     mean, sd = gaussian_posterior(joint, np.eye(72)[12:], y, 0.04 * np.eye(60))
-    monkeypatch.setattr(regress, "ONE_BLOCK", 10)
-    monkeypatch.setattr(regress, "BLOCK", 32)
+    monkeypatch.setattr(observations, "ONE_BLOCK", 10)
+    monkeypatch.setattr(observations, "BLOCK", 32)
     result = opflow.regress(prior, x, y, noise=0.2, **QUIET)
     assert result.log_likelihood["y"].dims == ("chain", "draw", "reading")
     assert_posterior(result.posterior["u"], mean[:12], sd[:12], slack=0.25)

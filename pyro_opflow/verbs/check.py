@@ -15,8 +15,8 @@ from pyro_opflow.training.marginal import condition, root_of
 from pyro_opflow.training.reading import channel_noise
 from pyro_opflow.training.scaling import MAX_NOISE
 from pyro_opflow.verbs.impute import moments, read_for, sample_examples, with_residual
+from pyro_opflow.verbs.observations import NOISE_SHARE
 from pyro_opflow.verbs.plot import gallery
-from pyro_opflow.verbs.regress import NOISE_SHARE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

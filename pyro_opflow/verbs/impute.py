@@ -22,7 +22,7 @@ from pyro_opflow.training.examples import Examples, Readings
 from pyro_opflow.training.gaussian import covariance_of
 from pyro_opflow.training.marginal import affordable, batches, log_density
 from pyro_opflow.training.reading import channel_noise, read_examples
-from pyro_opflow.verbs.regress import NOISE_LOG_SD, NOISE_SHARE, check_reach
+from pyro_opflow.verbs.observations import NOISE_LOG_SD, NOISE_SHARE, check_reach
 from pyro_opflow.verbs.results import container
 
 MAX_NUMBERS = 2**30  # In a result.
