@@ -19,6 +19,9 @@ from pyro_opflow.seeding import seeded
 SUBSET, GROWTH = 2048, 2
 READINGS_PER_CALL = 100_000
 MOVES_PER_STAGE, FINAL_STAGES = 3, 2
+# Draws to discard after warm-up. What its subset got wrong fades slowly in a few directions, and
+# too gently for the diagnostics to see.
+FORGETTING = 30
 MAX_ANGLE, NOISE_ALLOWANCE, MAX_SPACING = 0.6, 0.6, 200
 
 
@@ -79,7 +82,7 @@ class StochasticEnsemble(Ensemble):
             self.tune(MOVES_PER_STAGE)
         self.adjusts = False
         self._choose_free_angle()
-        for _ in range(3 * self.moves_per_draw):  # Forget the subset.
+        for _ in range(FORGETTING * self.moves_per_draw):
             self.move()
 
     def move(self, angle: float | None = None) -> Outcome:
