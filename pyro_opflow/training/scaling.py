@@ -56,7 +56,7 @@ def checked_limits(limits: Limits | None, examples: Examples, exact: bool) -> tu
     if limits is None:
         return -torch.inf, torch.inf
     pair = hasattr(limits, "__len__") and len(limits) == 2 and not isinstance(limits, dict)
-    if not pair or any(np.ndim(end) for end in limits):
+    if not pair or any(np.ndim(end) for end in limits if end is not None):
         raise ValueError(
             f"limits must be (low, high), for all channels alike; None is no limit: {limits}"
         )
