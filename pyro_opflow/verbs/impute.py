@@ -51,10 +51,10 @@ def impute(
     if count * kept * examples.size > MAX_NUMBERS:
         most = MAX_NUMBERS // (kept * examples.size)
         raise ValueError(f"the draws of {count:,} functions are too many: pass {most:,} at a time")
+    _most_readings(examples)
     sd = channel_noise(noise, examples, positive=True)
-    listed = examples.listed()
-    channel = listed.corners[:, 0] // prior.grid.size
-    check_reach(prior, listed.values, channel, None if sd is None else sd[channel])
+    values, channel = _telling_readings(examples)
+    check_reach(prior, values, channel, None if sd is None else sd[channel])
     with seeded(seed):
         sd = _likeliest_noise(prior, examples) if sd is None else sd
         posteriors = sample_examples(prior, examples, sd, progress)
@@ -84,11 +84,7 @@ def read_for(prior: FunctionPrior, data: Any) -> Examples:
 def sample_examples(
     prior: FunctionPrior, examples: Examples, noise: Tensor, progress: bool
 ) -> archive.Posteriors:
-    most = min(MAX_DENSE, MAX_DESIGN // examples.size)
-    if (largest := int(examples.counts.max())) > most:
-        raise ValueError(
-            f"on this grid a function may have {most:,} readings, not {largest:,}: use regress"
-        )
+    largest = _most_readings(examples)
     order, result = examples.counts.argsort(stable=True), None
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
         for rows in order.split(archive.batch_size(prior, largest)):
@@ -99,6 +95,26 @@ def sample_examples(
                 whole[rows] = field
             bar.update(len(rows))
     return archive.Posteriors(*result or ())
+
+
+def _most_readings(examples: Examples) -> int:
+    """Of one function. Too many are refused."""
+    most = min(MAX_DENSE, MAX_DESIGN // examples.size)
+    if (largest := int(examples.counts.max())) > most:
+        raise ValueError(
+            f"on this grid a function may have {most:,} readings, not {largest:,}: use regress"
+        )
+    return largest
+
+
+def _telling_readings(examples: Examples) -> tuple[Tensor, Tensor]:
+    """Readings that include each channel's extremes, and their channels, with no large copy."""
+    if listed := examples.scattered:
+        return listed.values, listed.corners[:, 0] // examples.grid.size
+    values = examples.values.numpy(force=True)
+    ends = np.concatenate([np.fmin.reduce(values), np.fmax.reduce(values)])
+    channel = torch.arange(examples.size, device=examples.values.device) // examples.grid.size
+    return torch.from_numpy(ends).to(channel.device), channel.repeat(2)
 
 
 def _whitened(prior: FunctionPrior, readings: Readings, noise: Tensor) -> tuple[Tensor, Tensor]:
