@@ -9,7 +9,7 @@ import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from timing import QUIET, main, timed
+from timing import DEVICE, QUIET, main, timed
 from torch.profiler import ProfilerActivity, profile
 
 import pyro_opflow as opflow
@@ -19,8 +19,8 @@ from pyro_opflow.training import levels
 
 def functions(grid, count, nu=1.5):
     """Matérn functions whose amplitudes span a factor of five, so that every level must learn."""
-    process = opflow.MaternGP(grid, 0.2, nu)
-    amplitudes = (0.4 * torch.randn(count, *[1] * grid.ndim)).exp()
+    process = opflow.MaternGP(grid, 0.2, nu, device=DEVICE)
+    amplitudes = (0.4 * torch.randn(count, *[1] * grid.ndim, device=DEVICE)).exp()
     return amplitudes * torch.cat([process.sample((100,)) for _ in range(0, count, 100)])[:count]
 
 
@@ -32,7 +32,7 @@ def recover(shape, nu=1.5):
     draws = timed("  100 draws", prior.sample, (100,))
     timed("  their log_prob", prior.log_prob, draws)
     timed("  on a grid one point larger", prior.on, opflow.Grid([n + 1 for n in shape]))
-    read, truth = torch.randperm(grid.size)[:200], data[0].flatten().numpy()
+    read, truth = torch.randperm(grid.size)[:200], data[0].flatten().numpy(force=True)
     y = truth[read] + 0.1 * np.random.default_rng(0).normal(size=200)
     options = {"noise": 0.1, "sampler": opflow.Sampler(seconds=300), **QUIET}
     result = timed("regress", opflow.regress, prior, grid.points[read], y, **options)

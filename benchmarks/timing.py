@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""What the benchmarks share. `verbs.py` and `scale.py` take ``--cuda``, to run on a GPU."""
 
 import resource
 import sys
@@ -12,16 +12,22 @@ import torch
 import pyro_opflow as opflow
 
 QUIET = {"seed": 0, "progress": False}
+DEVICE = "cuda" if "--cuda" in sys.argv else "cpu"
 
 
 def stopwatch(function, *args, **kwargs):
     start = time.perf_counter()
-    return function(*args, **kwargs), time.perf_counter() - start
+    result = function(*args, **kwargs)
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return result, time.perf_counter() - start
 
 
 def timed(label, function, *args, **kwargs):
     result, seconds = stopwatch(function, *args, **kwargs)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    if DEVICE == "cuda":
+        peak = torch.cuda.max_memory_reserved() / 2**30
     print(f"{label}: {seconds:.3g} s, peak so far {peak:.2f} GiB", flush=True)
     return result
 
@@ -43,8 +49,9 @@ def solar_prior(stride):
 def main(*cases):
     """Run the cases that the command line names, or all."""
     named = {case.__name__: case for case in cases}
-    if unknown := set(sys.argv[1:]) - named.keys():
+    chosen = [name for name in sys.argv[1:] if name != "--cuda"]
+    if unknown := set(chosen) - named.keys():
         sys.exit(f"no case is named {unknown.pop()}; choose from {', '.join(named)}")
-    for name in sys.argv[1:] or named:
+    for name in chosen or named:
         pyro.set_rng_seed(0)
         named[name]()

@@ -14,7 +14,7 @@ import torch
 from pyro.infer import MCMC, SVI, Trace_ELBO
 from pyro.infer.autoguide import AutoNormal
 from scale import functions
-from timing import QUIET, main, stopwatch
+from timing import DEVICE, QUIET, main, stopwatch
 
 import pyro_opflow as opflow
 
@@ -24,8 +24,8 @@ def time_all(shape, examples, readings):
     data, unseen = functions(grid, examples + 8).tensor_split([examples])
     prior, seconds = stopwatch(opflow.fit, data, grid, **QUIET)
     print(f"{shape}, {examples} examples, {readings} readings\n  fit: {seconds:.3g} s")
-    x, draws = torch.rand(readings, grid.ndim), prior.sample((1000,))
-    y = prior.at(unseen[0], x) + 0.1 * torch.randn(readings)
+    x, draws = torch.rand(readings, grid.ndim, device=DEVICE), prior.sample((1000,))
+    y = prior.at(unseen[0], x) + 0.1 * torch.randn(readings, device=DEVICE)
     gappy = unseen.where(torch.rand_like(unseen) < readings / grid.size, torch.nan)
 
     def model():
@@ -35,7 +35,7 @@ def time_all(shape, examples, readings):
     whitened = opflow.whiten(model)
     svi = SVI(whitened, AutoNormal(whitened), pyro.optim.Adam({}), Trace_ELBO())
     calls = {
-        "MaternGP": lambda: opflow.MaternGP(grid, 0.2, 1.5),
+        "MaternGP": lambda: opflow.MaternGP(grid, 0.2, 1.5, device=DEVICE),
         "prior.sample, 1,000": lambda: prior.sample((1000,)),
         "prior.log_prob, 1,000": lambda: prior.log_prob(draws),
         "prior.at, 1,000": lambda: prior.at(draws, x),

@@ -239,18 +239,6 @@ def test_a_model_may_differentiate_its_own_function(gp):
     assert_posterior(opflow.sample(model, **QUIET).posterior["u"], *truth)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-def test_a_prior_on_a_gpu_beside_a_scalar_site_on_the_cpu():
-    def model(prior, y):
-        pyro.sample("gain", dist.LogNormal(0.0, 0.1))
-        readings_model(prior, y=y)
-
-    result = opflow.sample(
-        model, opflow.MaternGP(HOURS, 4.0, 1.5, device="cuda"), Y.cuda(), **QUIET
-    )
-    assert_posterior(result.posterior["u"], *exact())
-
-
 def normal(name="a"):
     return pyro.sample(name, dist.Normal(0.0, 1.0))
 

@@ -11,6 +11,7 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
+from pyro_opflow.devices import send
 from pyro_opflow.distributions.prior import MAX_DENSE, FunctionPrior, check_size
 from pyro_opflow.domain.detail import Detail
 from pyro_opflow.domain.grid import Grid
@@ -92,7 +93,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
     def _factor(self, metric: Tensor) -> Factor:
         grid, lengthscale = self.grid, self.lengthscale
-        points = grid.points.to(self.device)
+        points = send(grid.points, self.device)
         if self.channels and lengthscale.ndim > 1:
             lengthscale = lengthscale[..., None, :]
 
@@ -119,10 +120,10 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         )
 
     def _parameter(self, value: Any, name: str, above: float = -torch.inf) -> Tensor:
-        tensor = as_floats(value, name).to(self.device, torch.float64)
+        tensor = as_floats(value, name)
         if not is_mapped(tensor) and not ((tensor > above) & tensor.isfinite()).all():
             raise ValueError(f"{name} must be finite{' and positive' * (above == 0)}; got {value}")
-        return tensor
+        return send(tensor, self.device).double()
 
     def _batch_shape_of(self, event_shape: tuple[int, ...]) -> torch.Size:
         shape = (*self.lengthscale.shape[:-1], *event_shape)

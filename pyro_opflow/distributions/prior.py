@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 from pyro.distributions import MultivariateNormal
+from pyro.distributions.util import is_validation_enabled
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
+from pyro_opflow.devices import send
 from pyro_opflow.domain.detail import Detail
 from pyro_opflow.domain.grid import Grid
 from pyro_opflow.domain.interpolation import is_mapped, stencil
@@ -77,13 +79,15 @@ class FunctionPrior:
         :return: ``(..., m)``, or ``(..., channels, m)``.
         """
         flat = self._function(u).flatten(-self.grid.ndim)
-        corners, weights = stencil(self.grid, x, flat.device)
+        # A sampler has run its model with validation, and must not wait for the checks again.
+        check = is_validation_enabled() or not is_mapped(flat)
+        corners, weights = stencil(self.grid, x, flat.device, check)
         if index is not None:
             plate = -2 if self.channels is None else -3
             if flat.ndim < -plate:
                 raise ValueError("index= needs a plate of functions, but u is a single one")
-            index = _checked_index(index, corners.shape[1], flat.shape[plate]).to(flat.device)
-            corners = corners + index * self.grid.size
+            index = _as_index(index, corners.shape[1], flat.shape[plate], check)
+            corners = corners + send(index, flat.device) * self.grid.size
             flat = flat.movedim(plate, -2).flatten(-2)
         around = flat.gather(-1, corners.flatten().expand(*flat.shape[:-1], -1))
         around = around.unflatten(-1, corners.shape)
@@ -139,10 +143,11 @@ def check_dense(count: int, job: str, what: str = "values a function") -> None:
         raise ValueError(f"{job} at most {MAX_DENSE:,} {what}, not {count:,}")
 
 
-def _checked_index(index: Any, points: int, functions: int) -> Tensor:
+def _as_index(index: Any, points: int, functions: int, check: bool) -> Tensor:
     index = index if isinstance(index, Tensor) else as_floats(index, "index")
     if index.shape != (points,):
         raise ValueError(f"index must have shape ({points},), like x, not {tuple(index.shape)}")
-    if not is_mapped(index) and not ((index >= 0) & (index < functions) & (index % 1 == 0)).all():
+    fits = (index >= 0) & (index < functions) & (index % 1 == 0)
+    if check and not is_mapped(index) and not fits.all():
         raise ValueError(f"index must hold whole numbers from 0 to {functions - 1}")
     return index.long()

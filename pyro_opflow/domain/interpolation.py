@@ -6,14 +6,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_opflow.devices import send
 from pyro_opflow.domain.grid import Grid
 
 
-def stencil(grid: Grid, x: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def stencil(grid: Grid, x: Any, device: torch.device, check: bool = True) -> tuple[Tensor, Tensor]:
     """The flat indices of the grid points around each of `x`, and their weights.
 
-    Both are ``(corner, m)``. A point outside the domain is an error. Under `torch.vmap`, where
-    one member of a batch cannot raise, its weights are NaN, and a sampler rejects it.
+    Both are ``(corner, m)``. A point outside the domain is an error. Without `check`, and under
+    `torch.vmap`, where one member of a batch cannot raise, its weights are NaN.
     """
     corners = torch.zeros(1, 1, dtype=torch.long, device=device)
     weights = torch.ones(1, 1, dtype=torch.float64, device=device)
@@ -23,9 +24,9 @@ def stencil(grid: Grid, x: Any, device: torch.device) -> tuple[Tensor, Tensor]:
         size = max(abs(low), abs(high))
         rounding = min(size * 2**-23, 1e-3 * (high - low))
         slack = max(rounding, size * torch.finfo(column.dtype).eps)
-        column = column.to(device, torch.float64)
+        column = send(column, device).double()
         inside = (column >= low - slack) & (column <= high + slack)
-        if not is_mapped(inside) and not inside.all():
+        if check and not is_mapped(inside) and not inside.all():
             labels, first = pd.Index(grid.coords[number]), int((~inside).nonzero()[0])
             value = f" ({column[first]:g})" if labels.dtype.kind == "f" else ""
             raise ValueError(
@@ -33,7 +34,7 @@ def stencil(grid: Grid, x: Any, device: torch.device) -> tuple[Tensor, Tensor]:
                 f"runs from {labels.min()} to {labels.max()}"
             )
         sign = 1 if axis[0] < axis[-1] else -1
-        axis, column = sign * axis.to(device), sign * column
+        axis, column = sign * send(axis, device), sign * column
         left = (torch.searchsorted(axis, column.detach(), right=True) - 1).clamp(0, len(axis) - 2)
         share = (column - axis[left]) / (axis[left + 1] - axis[left])
         share = share + (share.clamp(0, 1) - share).detach()

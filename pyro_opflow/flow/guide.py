@@ -241,7 +241,8 @@ def _through_spline(bend: Bend, reading: Tensor, error: Tensor) -> tuple[Tensor,
 
     The reading's range is cut into pieces, and each is taken for a Gaussian reading of the noise.
     """
-    cuts = torch.linspace(-REACH, REACH, PIECES + 1).to(reading).view(-1, *[1] * reading.ndim)
+    cuts = torch.linspace(-REACH, REACH, PIECES + 1, dtype=reading.dtype, device=reading.device)
+    cuts = cuts.view(-1, *[1] * reading.ndim)
     ends = bend.inverse(reading + cuts * error)[0]
     middle, sd = (ends[1:] + ends[:-1]) / 2, (ends.diff(dim=0) / 3).clamp(min=1e-7)
     trust = 1 / (1 + sd * sd)

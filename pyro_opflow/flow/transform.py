@@ -11,6 +11,7 @@ from pyro.distributions.torch_transform import TransformModule
 from torch import Tensor, nn
 from torch.distributions import biject_to
 
+from pyro_opflow.devices import capacity
 from pyro_opflow.flow.layers import Confine, Layer
 
 VALUES_AT_ONCE = 2**18
@@ -47,6 +48,13 @@ class OpFlowTransform(TransformModule):
                 values = constraints.interval(last.low, last.high)
         return constraints.independent(values, len(self.shape))
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it holds no module of the user's, which might do anything."""
+        return all(
+            type(m).__module__.startswith(("pyro_opflow.", "torch.")) for m in self.modules()
+        )
+
     def push(self, x: Tensor) -> Tensor:
         """From latent to data, as a call does."""
         parts = []
@@ -72,7 +80,7 @@ class OpFlowTransform(TransformModule):
     def _parts(self, x: Tensor) -> Sequence[Tensor]:
         """Flattened functions, a few at a time, as networks hold many numbers for each value."""
         size = math.prod(self.shape)
-        return x.reshape(-1, size).split(max(1, VALUES_AT_ONCE // size))
+        return x.reshape(-1, size).split(max(1, capacity(x.device) * VALUES_AT_ONCE // size))
 
     def _call(self, x: Tensor) -> Tensor:
         return self.push(x)

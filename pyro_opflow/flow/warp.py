@@ -50,8 +50,7 @@ class Warp(Layer):
         return x.flatten(-2), -final.log().sum((-2, -1))
 
     def _pieces(self, piece: Tensor) -> tuple[Tensor, ...]:
-        place = (
-            piece + torch.arange(0, self.slopes.numel(), self.slopes.shape[1]).to(piece)[:, None]
-        )
+        starts = torch.arange(0, self.slopes.numel(), self.slopes.shape[1], device=piece.device)
+        place = piece + starts[:, None]
         curves = pad(self.slopes.diff() / SPACING, (0, 1))
         return tuple(table.flatten()[place] for table in (self.heights, self.slopes, curves))

@@ -4,21 +4,23 @@ Each function is one problem of an `Ensemble`, and leaves it once its diagnostic
 """
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pyro_opflow.devices import Recorded, capacity
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.flow.aiming import aim_at
 from pyro_opflow.flow.guide import MAX_HEAD, Guide
-from pyro_opflow.inference.convergence import diagnose
+from pyro_opflow.inference.convergence import ROUGH_RHAT, diagnose
 from pyro_opflow.inference.ensemble import Ensemble
 from pyro_opflow.inference.langevin import Walkers
 from pyro_opflow.inference.refresh import places_on
 
 CHAINS, WALKERS, PATH_LENGTH, KEPT = 4, 16, 8, 4
-MAX_RHAT, MIN_ESS = 1.05, 100
+MIN_ESS = 100
 # Each round takes twice as many moves as the last. Large functions can afford fewer rounds.
 ROUNDS, VALUE_MOVES = 3, 2000
 VALUES_AT_ONCE, MATRIX_NUMBERS = 2**18, 2**23
@@ -31,14 +33,16 @@ class Posteriors(NamedTuple):
 
     @property
     def converged(self) -> Tensor:
-        return (self.rhat <= MAX_RHAT) & (self.ess >= MIN_ESS)
+        return (self.rhat <= ROUGH_RHAT) & (self.ess >= MIN_ESS)
 
 
 def batch_size(prior: FunctionPrior, readings: int) -> int:
     """How many functions to sample at once, with up to `readings` each."""
     size = math.prod(prior.event_shape)
     by_matrices = MATRIX_NUMBERS // (max(size, readings) * max(min(size, MAX_HEAD), readings))
-    return max(1, min(VALUES_AT_ONCE // (CHAINS * WALKERS * size), by_matrices))
+    return capacity(prior.device) * max(
+        1, min(VALUES_AT_ONCE // (CHAINS * WALKERS * size), by_matrices)
+    )
 
 
 def sample_each(prior: FunctionPrior, design: Tensor, values: Tensor) -> Posteriors:
@@ -88,12 +92,17 @@ class _Regressions:
             gaussian = aim_at(flow, design, values)
             self.guide, self.aim = Guide(gaussian), gaussian.aim
             self.places = places_on(prior.grid, design.shape[-1], self.device)
+        calls = [partial(self._evaluate, gradient) for gradient in (False, True)]
+        self._calls = [Recorded(call) if flow.is_built_in else call for call in calls]
 
     def white(self, *shape: int) -> Tensor:
         size = self.prior.white_shape.numel()
         return torch.randn(*shape, size, dtype=self.prior.dtype, device=self.device)
 
     def __call__(self, position: Tensor, *, gradient: bool = True) -> Walkers:
+        return Walkers(position, *self._calls[gradient](position.detach()))
+
+    def _evaluate(self, gradient: bool, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with torch.set_grad_enabled(gradient):
             leaf = position.detach().requires_grad_(gradient)
             white = leaf.transpose(0, 1).unflatten(-1, self.prior.white_shape)
@@ -105,4 +114,4 @@ class _Regressions:
             excess = (weight - misfit.double() / 2).T
             slope = torch.autograd.grad(excess.sum(), leaf)[0] if gradient else 0 * leaf
         sound = excess.isfinite() & slope.sum(-1).isfinite()
-        return Walkers(position, excess.detach().where(sound, -torch.inf), slope, u.detach())
+        return excess.detach().where(sound, -torch.inf), slope, u.detach()

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-MAX_RHAT = 1.01
+from pyro_opflow.devices import capacity
+
+MAX_RHAT, ROUGH_RHAT = 1.01, 1.05
 MAX_DRIFT = 0.1
 FROZEN = 0.6
 VALUES_AT_ONCE = 2_000_000
@@ -25,15 +27,16 @@ class Diagnostics(NamedTuple):
     drift: Tensor
     frozen: Tensor
 
-    def shortfall(self, ess: float) -> Tensor:
+    def shortfall(self, ess: float, rough: bool = False) -> Tensor:
         """About how many times as many draws each value needs; at most 1 where it passes."""
-        ratios = [ess / self.ess, (self.rhat - 1) / (MAX_RHAT - 1), self.drift / MAX_DRIFT]
+        rhat = ROUGH_RHAT if rough else MAX_RHAT
+        ratios = [ess / self.ess, (self.rhat - 1) / (rhat - 1), self.drift / MAX_DRIFT]
         return torch.stack(ratios).amax(0)
 
 
 def diagnose(draws: Tensor) -> Diagnostics:
     """`draws` is ``(chain, walker, step, value)``. A constant value passes, unless all are."""
-    width = max(1, VALUES_AT_ONCE // draws.shape[:3].numel())
+    width = max(1, capacity(draws.device) * VALUES_AT_ONCE // draws.shape[:3].numel())
     parts = [_diagnose(part.movedim(-1, 0).contiguous()) for part in draws.split(width, -1)]
     figures = Diagnostics(*map(torch.cat, zip(*parts, strict=True)))
     return (

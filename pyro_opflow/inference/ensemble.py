@@ -61,6 +61,7 @@ class Ensemble:
         self.beta = torch.zeros(problems, dtype=torch.float64, device=target.device)
         self.angle = torch.ones_like(self.beta)
         self.window = torch.ones_like(self.beta)  # The share of a function that is redrawn.
+        self.typical_angle = self.typical_window = 1.0  # Held here, as a GPU is slow to ask.
         self.memory = target.white(2, problems, 0)  # Recent positions and gradients.
         self.started, self.moves = False, 0
         self.settled = 0  # Rounds of tuning since the last rise of beta.
@@ -77,7 +78,7 @@ class Ensemble:
     def steps(self) -> int:
         """Gradients in one move."""
         length = LENGTH if self.stamina == 1 else LONG_LENGTH
-        return min(math.ceil(length / self.angle.median().item()), self.stamina * self.most_steps)
+        return min(math.ceil(length / self.typical_angle), self.stamina * self.most_steps)
 
     @property
     def refreshes(self) -> int:
@@ -112,7 +113,7 @@ class Ensemble:
         Under a guide most moves are refreshes, and the more so the wider their windows are.
         """
         self.moves += 1
-        if self.target.places is not None and self.moves % (2 + int(self.window.median())):
+        if self.target.places is not None and self.moves % (2 + int(self.typical_window)):
             outcome = self._refresh()
             self.on_move()
             return outcome
@@ -194,6 +195,11 @@ class Ensemble:
         position, gradient = self.memory
         slope = self.beta[:, None, None].to(gradient) * gradient - position
         self.preconditioner = Preconditioner.fit(position, slope, self.target.blocks)
+        self._note_tuning()
+
+    def _note_tuning(self) -> None:
+        medians = torch.stack([self.angle, self.window]).median(1).values
+        self.typical_angle, self.typical_window = medians.tolist()
 
     def remember(self) -> None:
         newest = torch.stack([self.walkers.position, self.walkers.gradient]).flatten(2, 3)
@@ -259,6 +265,7 @@ class Ensemble:
         self.angle = (self.angle * torch.exp(2 * (rate - ACCEPTANCE))).clamp(1e-6, 2.0)
         surplus = torch.as_tensor(self.refreshed - REFRESH_ACCEPTANCE)
         self.window = (self.window * torch.exp(3 * surplus)).clamp(0.02, 4.0)
+        self._note_tuning()
         return outcome
 
     def state(self) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from pyro_opflow.devices import capacity
 from pyro_opflow.inference.handlers import Batch, Pointwise
 from pyro_opflow.inference.minibatches import partition
 from pyro_opflow.inference.target import WORK_PER_CALL, Target, mapped, replaying
@@ -72,7 +73,8 @@ def _replay(target: Target, records: Tensor, batch: Batch) -> Notes:
                 return mapped(one_of_many, True, randomness="different")(rows)
         return mapped(one, False)(rows)
 
-    parts = [many(rows) for rows in records.split(max(1, WORK_PER_CALL // target.work))]
+    width = max(1, capacity(target.device) * WORK_PER_CALL // target.work)
+    parts = [many(rows) for rows in records.split(width)]
     return {key: torch.cat([part[key] for part in parts]) for key in parts[0]}
 
 

@@ -1,5 +1,6 @@
 """How many walkers a model can afford."""
 
+from pyro_opflow.devices import capacity
 from pyro_opflow.inference.settings import Sampler
 from pyro_opflow.inference.target import Target
 
@@ -20,14 +21,14 @@ def walkers_per_chain(target: Target, sampler: Sampler) -> int:
     # A flow's many small operations pay off only in large batches. A plate brings its own.
     survey = target.survey
     factor = FLOW_FACTOR if survey.flows and not survey.blocks and not survey.subsampled else 1
-    fitting = WORK_PER_GRADIENT // (sampler.chains * target.work)
+    fitting = capacity(target.device) * WORK_PER_GRADIENT // (sampler.chains * target.work)
     fitting = (fitting if fitting < FEW_WALKERS else factor * fitting) // 8 * 8
     most = STOCHASTIC_WALKERS if target.survey.subsampled else MAX_WALKERS
     return min(max(fitting, MIN_WALKERS), most)
 
 
 def gradient_cost(target: Target, walkers: int) -> float:
-    """Of one gradient of all `walkers`, where a population of the default size costs 1."""
+    """Of one gradient of all `walkers`, where as many as a model can afford cost 1."""
     if not target.maps_walkers:
         return walkers / (Sampler.chains * MIN_WALKERS)
-    return max(1, walkers * target.work / WORK_PER_GRADIENT)
+    return walkers * target.work / (capacity(target.device) * WORK_PER_GRADIENT)

@@ -13,7 +13,7 @@ from pyro_opflow.flow.transform import OpFlowTransform
 RIDGE = 1e-3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Steering:
     """The aim is linear in `features` of the `leaders`: coordinates such as a noise or a gain."""
 

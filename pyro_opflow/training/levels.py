@@ -84,7 +84,9 @@ class Course:
             return zip(*self._batch(level, factor, rows), strict=True)
 
         name = f"level {level.start}" + " again" * (not validate)
-        return Lesson(name, _loss, batches, validate, steps, LEARNING_RATE, WEIGHT_DECAY)
+        return Lesson(
+            name, _loss, batches, validate, steps, LEARNING_RATE, WEIGHT_DECAY, recordable=True
+        )
 
     def _batch(self, level: slice, factor: Factor, rows: Tensor) -> Batch:
         """Innovations, and which of the level's own were read."""

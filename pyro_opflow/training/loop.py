@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from pyro_opflow.devices import Recorded
 from pyro_opflow.seeding import seeded
 from pyro_opflow.training.journal import Journal
 from pyro_opflow.training.team import Team
@@ -29,6 +31,7 @@ class Lesson:
     :ivar batches: Draws that many.
     :ivar validate: The held-out loss. Without it, all `steps` are taken.
     :ivar time_share: How much of the time that is left it may take.
+    :ivar recordable: Whether `loss` suits a CUDA graph, and all batches have one shape.
     """
 
     name: str
@@ -39,6 +42,7 @@ class Lesson:
     rate: float
     weight_decay: float
     time_share: float = 1.0
+    recordable: bool = False
 
 
 class Trainer:
@@ -106,6 +110,7 @@ class _Descent:
         self.optimiser = torch.optim.AdamW(
             module.parameters(), lesson.rate, weight_decay=lesson.weight_decay, fused=True
         )
+        self.find_gradients = Recorded(self._backward) if lesson.recordable else self._backward
         self.step = self.best_step = self.last_gain = 0
         self.best = self.to_beat = self._score()
         self.best_weights = copy.deepcopy(module.state_dict())
@@ -124,15 +129,12 @@ class _Descent:
             self.step += 1
             done = max(self.step / self.lesson.steps, elapsed)
             self.optimiser.param_groups[0]["lr"] = self.lesson.rate * min(1, 2 - 2 * done)
-            self.optimiser.zero_grad()
-            own, share = self.team.share(batch)
-            (share * self.lesson.loss(self.module, own)).backward()
+            self.find_gradients(*batch)
             self.team.add_gradients(weights)
             nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
             self.optimiser.step()
-            with torch.no_grad():
-                for mean, weight in zip(averaged, weights, strict=True):
-                    mean.lerp_(weight, max(1 - AVERAGING, 3 / (self.step + 2)))
+            decay = min(AVERAGING, 1 - 3 / (self.step + 2))
+            get_ema_multi_avg_fn(decay)(averaged, weights, None)
         score = self._score()
         if score < self.best:
             self.best_weights = copy.deepcopy(self.average.state_dict())
@@ -140,6 +142,13 @@ class _Descent:
         if score < self.to_beat - TOLERANCE:
             self.to_beat, self.last_gain = score, self.step
         return elapsed < 1
+
+    def _backward(self, *batch: Tensor) -> Tensor:
+        self.optimiser.zero_grad()
+        own, share = self.team.share(batch)
+        loss = share * self.lesson.loss(self.module, own)
+        loss.backward()
+        return loss.detach()
 
     @torch.no_grad()
     def _score(self) -> float:

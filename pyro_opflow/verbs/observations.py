@@ -54,20 +54,23 @@ class Observations:
         self.points = torch.where(seen.any(0)[:, None], points, points[seen.any(0)][0])
         corners, weights = stencil(prior.grid, self.points, prior.device)
         self.channel, self.column = seen.nonzero().unbind(1)
+        corners, weights = corners[:, self.column], weights[:, self.column]
+        self.places, self.weights = (
+            corners + self.channel * prior.grid.size,
+            weights.to(prior.dtype),
+        )
         self.y = y[seen].to(prior.dtype)
         self.noise = None if noise is None else self._checked_noise(noise, seen)
         self.noise_prior: Any = self._noise_prior() if noise is None else None
         self.errors = None
         if correlation is not None or off_grid(weights).any():
-            self.errors = self._errors(
-                corners[:, self.column], weights[:, self.column], correlation
-            )
+            self.errors = self._errors(corners, weights, correlation)
 
     def model(self) -> None:
         u = pyro.sample("u", self.prior)
-        mean = self.prior.at(u, self.points).reshape(-1, len(self.points))[
-            self.channel, self.column
-        ]
+        values = u.flatten(-len(self.prior.event_shape))
+        around = values.index_select(-1, self.places.flatten()).unflatten(-1, self.places.shape)
+        mean = (around * self.weights).sum(-2)
         scales = self.y.new_ones(len(self.prior.channels or [0]))
         if self.noise is None:
             scales = pyro.sample("noise", self.noise_prior).reshape(-1)
