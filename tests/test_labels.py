@@ -27,6 +27,33 @@ def test_reordered_labels_are_put_in_the_grids_order(data, gp):
     torch.testing.assert_close(gp.log_prob(data), gp.log_prob(VALUES))
 
 
+@pytest.mark.parametrize(
+    "axis",
+    [AXIS + 1, pd.to_timedelta(AXIS, "h"), pd.date_range("2024-03", periods=12, tz="Asia/Tokyo")],
+)
+def test_labels_of_other_points_are_refused(axis):
+    prior = opflow.MaternGP(opflow.Grid.from_coords(axis), 1.0, 0.5)
+    own, late = (pd.DataFrame(VALUES, columns=a) for a in (axis, axis + (axis[1] - axis[0])))
+    readers = prior.log_prob, lambda u: prior.at(u, axis), lambda u: read_examples(u, prior.grid)
+    for read in readers:
+        read(own)
+        with pytest.raises(ValueError, match="other points than the grid's"):
+            read(late)
+
+
+def test_a_range_of_labels_is_kept():
+    grid = read_examples(pd.DataFrame(VALUES, columns=range(1, 13)), None).grid
+    np.testing.assert_array_equal(grid.coords[0], AXIS + 1)
+
+
+def test_a_whole_number_selects_by_label_before_position(gp):
+    table = pd.DataFrame(VALUES / 36 * [[1], [-1], [1]], [1, 2, 3], AXIS)
+    result = opflow.impute(gp, table, noise=0.01, **QUIET)
+    for pick, sign in (1, 1), (2, -1), (3, 1), (0, 1), (-2, -1):
+        lines = opflow.plot(result, select={"function": pick}).axes[0].lines
+        assert np.sign(lines[0].get_ydata()[-1]) == sign
+
+
 def test_rows_and_transposed_fields(gp):
     np.testing.assert_array_equal(gp.at(TABLE.sort_index(axis=1).iloc[1], AXIS), VALUES[1])
     prior = opflow.MaternGP(opflow.Grid((2, 2), names=["lat", "lon"]), 1, 0.5)

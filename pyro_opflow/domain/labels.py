@@ -24,7 +24,11 @@ def from_pandas(table: pd.DataFrame | pd.Series) -> xr.DataArray:
     columns = [as_floats(table.iloc[:, i], f"column {n!r}") for i, n in enumerate(table.columns)]
     values = np.stack([column.numpy() for column in columns], 1)
     name, labels = table.columns.name or "x", table.columns
-    if isinstance(labels, pd.RangeIndex) and not labels.name:
+    if isinstance(labels, pd.RangeIndex) and (labels.start, labels.step, labels.name) == (
+        0,
+        1,
+        None,
+    ):
         return xr.DataArray(values, dims=("function", name))  # Positions, not labels.
     axis = from_text(labels)
     wraps = axis.dtype.kind == "m" and axis is not labels and (axis[1:] < axis[:-1]).sum() == 1
@@ -109,7 +113,25 @@ def on_grid(values: Any, grid: Grid, channels: Channels = None) -> Any:
         directed = labels is not None and len(labels) > 1 and not is_text(labels)
         if directed and labels.is_monotonic_increasing != (axis[0] < axis[-1]):
             values = values.isel({dim: slice(None, None, -1)})
+        if directed:
+            _check_labels(values.indexes[dim], axis)
     return by_channel(values, channels, -grid.ndim - 1)
+
+
+def _check_labels(labels: pd.Index, axis: np.ndarray) -> None:
+    """Labels of the grid's kind must be its own, unless either side merely counts its points."""
+    kind = "f" if labels.dtype.kind in "iu" else labels.dtype.kind
+    if kind != axis.dtype.kind or len(labels) != len(axis):
+        return
+    if kind == "f" and (np.array_equal(labels, range(len(axis))) or (axis[0], axis[-1]) == (0, 1)):
+        return
+    own = Grid.from_coords(labels).coords[0]
+    if np.abs(own - axis).max() > 0.01 * np.abs(np.diff(axis)).min():
+        wanted = pd.Index(axis)
+        raise ValueError(
+            f"the data's axis runs from {labels[0]} to {labels[-1]}, on other points than the "
+            f"grid's, from {wanted[0]} to {wanted[-1]}. To go by position, pass bare values"
+        )
 
 
 def by_channel(values: Any, channels: Channels, position: int = 0) -> Any:

@@ -115,23 +115,10 @@ def _from_labelled(
         raise ValueError(f"the channels need different labels, not {channels}")
     data = on_grid(data, grid)
     for dim, axis in zip(data.dims[-grid.ndim :], grid.coords, strict=True):
-        if dim in data.indexes:
-            if data.sizes[dim] < len(axis) and data.indexes[dim].isin(axis).all():
-                data = data.reindex({dim: axis})  # Points that the data lack are gaps.
-            _check_labels(data.indexes[dim], axis)
+        partial = dim in data.indexes and data.sizes[dim] < len(axis)
+        if partial and data.indexes[dim].isin(axis).all():
+            data = data.reindex({dim: axis})  # Points that the data lack are gaps.
     return data.values, grid, channels or None
-
-
-def _check_labels(labels: pd.Index, axis: np.ndarray) -> None:
-    """Numbers must be the grid's own, unless either side merely counts its points."""
-    if labels.dtype.kind not in "iuf" or axis.dtype.kind != "f" or len(labels) != len(axis):
-        return
-    counting = np.array_equal(labels, range(len(axis))) or (axis[0], axis[-1]) == (0, 1)
-    if not counting and np.abs(labels - axis).max() > 0.01 * np.abs(np.diff(axis)).min():
-        raise ValueError(
-            f"the data's axis runs from {labels[0]:g} to {labels[-1]:g}, on other points than the "
-            f"grid's, from {axis[0]:g} to {axis[-1]:g}"
-        )
 
 
 def _implied_grid(shape: torch.Size) -> Grid:

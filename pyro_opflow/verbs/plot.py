@@ -41,8 +41,8 @@ def plot(
 
     :param source: A prior, or a result of `regress` or `sample`.
     :param truth: A function to show beside it.
-    :param select: Positions or labels by dimension, such as ``{"subjects": 3}``, to pick one
-        function of a plate or a slice of a volume.
+    :param select: Labels by dimension, such as ``{"subjects": 3}``, to pick one function of a
+        plate or a slice of a volume. A whole number that is no label is a position.
         By default a volume is cut across its last axis's middle.
     :param ax: The axes to draw on, one for each panel. By default a new figure is made.
     :return: The matplotlib figure.
@@ -59,10 +59,7 @@ def plot(
         if values.shape != functions.shape[1:]:
             raise ValueError(f"truth must have shape {functions.shape[1:]}, not {values.shape}")
         known = functions[0].copy(data=values)
-    select = {
-        dim: pick if isinstance(pick, Integral) else functions.indexes[dim].get_loc(pick)
-        for dim, pick in (select or {}).items()
-    }
+    select = {dim: _position(functions, dim, pick) for dim, pick in (select or {}).items()}
     if len(axes) == 3 and not select.keys() & set(axes):
         select[axes[-1]] = functions.sizes[axes[-1]] // 2
     if select.keys() & set(axes):
@@ -117,6 +114,11 @@ def gallery(prior: FunctionPrior, rows: dict[str, Tensor]) -> Figure:
             row[0].set_ylabel(f"{channels[number]}: {name}", parse_math=False)
         own[0, 0].figure.colorbar(mesh, ax=own)
     return panels[0, 0].get_figure(root=True)
+
+
+def _position(functions: xr.DataArray, dim: str, pick: Any) -> Any:
+    labels = functions.get_index(dim)
+    return pick if isinstance(pick, Integral) and pick not in labels else labels.get_loc(pick)
 
 
 def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[str]]:
