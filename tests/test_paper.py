@@ -29,6 +29,7 @@ from pyro_opflow.flow.layers import Colour
 from pyro_opflow.inference import convergence
 from pyro_opflow.inference.plain import PlainEnsemble
 from pyro_opflow.inference.target import Target
+from pyro_opflow.training import paper
 from pyro_opflow.training.paper import wasserstein_term
 
 DATA = 5 + 3 * gp_draws(2000, HOURS.coords[0], 6.0)
@@ -62,6 +63,8 @@ def test_the_domain_partition_learns_a_process_that_is_not_the_latent():
 
 
 def test_partitions_split_every_value_between_their_two_turns():
+    for layer in paper.blocks(opflow.PaperFlow("domain"), opflow.MaternGP(HOURS, 4.0, 1.5))[::2]:
+        assert len(layer.source) and len(layer.target)
     assert parts.Checkerboard(2, False)((1, 6)).tolist() == [[0, 0, 1, 1, 0, 0]]
     assert parts.Checkerboard(1, True)((1, 2, 2)).tolist() == [[[1, 0], [0, 1]]]
     for turn in (lambda swap: parts.Checkerboard(2, swap)), parts.ChannelHalves:

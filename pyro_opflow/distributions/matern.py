@@ -143,7 +143,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     @property
     def detail(self) -> Detail:  # type: ignore[override]
         lengthscale = self.lengthscale / self.grid.extent.to(self.lengthscale)
-        kernels = [Kernel(lengthscale, self.nu, torch.zeros(()))] * len(self.channels or [0])
+        kernels = [Kernel(lengthscale, self.nu, torch.zeros(()))] * self.channel_count
         scale = self.scale.expand(torch.broadcast_shapes(self.scale.shape, self.event_shape))
         batch = scale.shape[: -len(self.event_shape)]
         scale = scale.reshape(*batch, len(kernels), -1)

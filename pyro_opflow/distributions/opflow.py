@@ -52,7 +52,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
                 f"the transform maps functions of shape {transform.shape}, but the latent's have "
                 f"shape {tuple(latent.event_shape)}"
             )
-        _check_layers(transform, (len(latent.channels or [0]), *latent.grid.shape))
+        _check_layers(transform, (latent.channel_count, *latent.grid.shape))
         first = transform.layers[0]
         self._whitens = isinstance(first, Whiten)
         if isinstance(first, Whiten) and first.colour.factor is not latent.factor:
@@ -123,7 +123,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         if not grid.is_named:
             grid = copy.copy(grid)
             grid.names = self.grid.names
-        check_size(grid.size * len(self.base_dist.channels or [0]))
+        check_size(grid.size * self.base_dist.channel_count)
         latent = MaternGP(grid, **self._latent(), dtype=self.dtype, device=self.device)
         moved = self.assemble(latent, regrid(self._layers, self.grid, grid), self._whitens)
         return moved.expand(self.batch_shape)

@@ -32,6 +32,10 @@ class FunctionPrior:
     detail: Detail
 
     @property
+    def channel_count(self) -> int:
+        return len(self.channels or [0])
+
+    @property
     def white_shape(self) -> torch.Size:
         """Of the noise that one function is made from."""
         return self.event_shape
@@ -103,7 +107,7 @@ class FunctionPrior:
         """
         corners, weights = stencil(self.grid, x, self.device)
         check_dense(corners.shape[1], "residual takes", "points")
-        channels = range(len(self.channels or [0]))
+        channels = range(self.channel_count)
         covariance = torch.stack([self.detail.missed(c, corners, weights) for c in channels], -3)
         # Repeated points and grid points would make it singular.
         size = self.detail.scale.to(covariance).square().amax(-1, keepdim=True)

@@ -114,14 +114,15 @@ def learn_blocks(
 
 def blocks(recipe: PaperFlow, latent: MaternGP) -> list[Layer]:
     """From latent to data, so the smallest squares come first."""
-    grid, channels = latent.grid, len(latent.channels or [0])
+    grid, channels = latent.grid, latent.channel_count
     count = recipe.blocks or (14 if (recipe.partition, grid.ndim) == ("domain", 1) else 10)
     fourier = partial(FourierOperator, axes=grid.ndim, width=recipe.width, modes=recipe.modes)
     layers: list[Layer] = []
+    sizes = (max(grid.shape) - 1).bit_length()  # A square as large as the grid would split nothing.
     for block in range(count):
         partition: nn.Module = ChannelHalves(swap=bool(block % 2))
         if recipe.partition == "domain":
-            partition = Checkerboard(2 ** (block // 2), swap=bool(block % 2))
+            partition = Checkerboard(2 ** (block // 2 % sizes), swap=bool(block % 2))
         operator = (recipe.operator or fourier)(channels + grid.ndim, 2 * channels)
         if any(weight.is_complex() for weight in operator.parameters()):
             raise ValueError(
