@@ -37,6 +37,17 @@ def test_sample_is_close_to_the_full_data_posterior(gp, count):
     assert hasattr(result, "log_likelihood") == (count == 500)
 
 
+def test_resuming_notices_a_change_in_the_last_reading(gp):
+    x, y = readings(500)
+    first = opflow.sample(model, gp, x, y, **QUIET)
+    assert opflow.sample(
+        model, gp, x, y, sampler=Sampler(resume=first), **QUIET
+    ).posterior.converged
+    y[-1] += 5
+    with pytest.raises(ValueError, match="other data"):
+        opflow.sample(model, gp, x, y, sampler=Sampler(resume=first), **QUIET)
+
+
 def test_the_kernel_is_close_to_the_full_data_posterior(gp):
     x, y = readings(5000)
     mcmc = MCMC(opflow.PSGLD(model), 600, 10, disable_progbar=True)

@@ -15,7 +15,7 @@ from scipy.optimize import brentq
 
 import pyro_opflow as opflow
 from pyro_opflow import ConvergenceWarning, Sampler
-from pyro_opflow.inference import run, sizing
+from pyro_opflow.inference import convergence, run, sizing
 from pyro_opflow.inference.target import Target
 
 
@@ -132,9 +132,36 @@ def test_separate_modes_get_their_weights(seed):
 
 def test_too_few_walkers_to_weigh_the_modes_is_said_aloud(monkeypatch):
     monkeypatch.setattr(run, "BUDGET", 200)
+    monkeypatch.setattr(run, "PATIENCE", 0)
     with pytest.warns(ConvergenceWarning, match="before 'a' converged.*separate modes"):
         result = opflow.sample(two_modes, sampler=Sampler(walkers=4), **QUIET)
     assert not result.posterior.converged
+
+
+def test_a_slow_run_settles_for_rough_draws_unless_more_was_asked(gp, monkeypatch):
+    monkeypatch.setattr(convergence, "MAX_RHAT", 1.0001)
+    monkeypatch.setattr(run, "PATIENCE", 0)
+    monkeypatch.setattr(run, "BUDGET", 100)
+    with pytest.warns(ConvergenceWarning, match="mixes slowly.*R-hat.*resume="):
+        rough = opflow.sample(readings_model, gp, sampler=Sampler(walkers=4), **QUIET)
+    assert not rough.posterior.converged and "rough" in rough.posterior.ended_by
+    assert az.ess(rough)["u"].min() >= 200 and az.rhat(rough)["u"].max() <= 1.05
+    assert_posterior(rough.posterior["u"], *exact())
+    for sampler in Sampler(resume=rough), Sampler(walkers=4, ess=500):
+        with pytest.warns(ConvergenceWarning, match="step budget"):
+            opflow.sample(readings_model, gp, sampler=sampler, **QUIET)
+
+
+def test_frozen_walkers_after_strides_start_the_run_again(gp, monkeypatch):
+    def frozen(draws):
+        figures = convergence.diagnose(draws)
+        return figures._replace(frozen=figures.frozen + 1)
+
+    monkeypatch.setattr(run, "diagnose", frozen)
+    going = run.Run(Target(lambda: readings_model(gp)), Sampler())
+    going.ensemble.strode = True
+    going.complete()
+    assert going.converged and not going.ensemble.strides
 
 
 def test_temperature_widens_the_posterior(gp):

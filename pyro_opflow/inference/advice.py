@@ -3,11 +3,13 @@
 from pyro_opflow.inference.convergence import FROZEN, MAX_DRIFT, MAX_RHAT, Diagnostics
 from pyro_opflow.inference.sites import Survey
 
-CARRY_ON = "For more time pass Sampler(seconds=...), with resume=result to carry on."
+CARRY_ON = (
+    "For more time pass Sampler(seconds=...); sample and regress also take resume=result there."
+)
 
 
 class ConvergenceWarning(UserWarning):
-    """The draws cannot be trusted to be from the posterior."""
+    """The draws fell short of the diagnostics, and may not stand for the posterior."""
 
 
 def complaint(
@@ -18,7 +20,6 @@ def complaint(
     shortfall = figures.shortfall(ess)
     failed = [repr(name) for name, part in survey.split(shortfall).items() if (part > 1).any()]
     worst = int(shortfall.argmax())
-    name, place = survey.locate(worst)
     if not tuned:
         advice = (
             "Steps with no preconditioner mix slowly, and blow up if they are too long: look at "
@@ -35,6 +36,22 @@ def complaint(
         advice = "If more time does not help, tighten its prior or write it non-centred."
     return (
         f"sampling ended by {ended_by} before {', '.join(failed)} converged: "
+        f"{_worst_value(figures, survey, ess)}. {advice} {CARRY_ON}"
+    )
+
+
+def caveat(figures: Diagnostics, survey: Survey, ess: float) -> str:
+    return (
+        "this posterior mixes slowly, so sampling ended once the draws were good for means and "
+        f"central intervals, but not yet for tails: {_worst_value(figures, survey, ess)}. "
+        f"{CARRY_ON}"
+    )
+
+
+def _worst_value(figures: Diagnostics, survey: Survey, ess: float) -> str:
+    worst = int(figures.shortfall(ess).argmax())
+    name, place = survey.locate(worst)
+    return (
         f"{name}{list(place) or ''} has R-hat {figures.rhat[worst]:.3f} (wanted {MAX_RHAT}) "
-        f"and bulk ESS {figures.ess[worst]:.0f} (wanted {ess:.0f}). {advice} {CARRY_ON}"
+        f"and bulk ESS {figures.ess[worst]:.0f} (wanted {ess:.0f})"
     )

@@ -169,7 +169,7 @@ class Pointwise(Replay):
 
 
 class Locate(Replay):
-    """Finds the coordinates of Pyro's unconstrained `values`. Other sites keep `position`'s."""
+    """Finds the coordinates of Pyro's unconstrained `values`."""
 
     def __init__(self, survey: Survey, values: dict[str, Tensor], position: Tensor) -> None:
         super().__init__(survey, {})

@@ -102,6 +102,7 @@ class PSGLD(MCMCKernel):
             ):
                 target.model()
             run.ensemble.start_at(found.position)
+        run.may_settle = False  # It could not be resumed.
         figures = run.complete_or_raise()
         ess = figures.ess.min().item()
         self._figures = {

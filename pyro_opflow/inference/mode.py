@@ -22,11 +22,8 @@ WALL = 1e6  # How much worse than the start a point of no density counts as.
 def find_mode(target: Target) -> Walkers:
     """One walker. The best few prior draws climb side by side, and then the best alone."""
     density = target.density
-    if plates := target.survey.subsampled:
-        everything = {
-            n: torch.arange(size, device=target.device) for n, (size, _) in plates.items()
-        }
-        density = partial(read_chosen, target, target.density, everything)  # type: ignore[assignment]
+    if plates := target.survey.all_readings:
+        density = partial(read_chosen, target, target.density, plates)  # type: ignore[assignment]
 
     def best(position: Tensor, count: int) -> Tensor:
         heights = density(position).excess[0]

@@ -31,9 +31,7 @@ def pointwise(target: Target, records: Tensor) -> Notes:
     with replaying():
         if not plates:
             return _replay(target, records, {})
-        everything = {
-            n: torch.arange(size, device=target.device) for n, (size, _) in plates.items()
-        }
+        everything = target.survey.all_readings
         pieces = [
             _replay(
                 target,

@@ -1,4 +1,4 @@
-"""A run of the sampler: it goes on until the diagnostics pass or its budget ends."""
+"""A run of the sampler: it goes on until the diagnostics pass, or its patience or budget ends."""
 
 import math
 import time
@@ -11,12 +11,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_opflow.inference import guiding
-from pyro_opflow.inference.advice import ConvergenceWarning, complaint
+from pyro_opflow.inference.advice import ConvergenceWarning, caveat, complaint
 from pyro_opflow.inference.convergence import FROZEN, MAX_DRIFT, Diagnostics, diagnose
 from pyro_opflow.inference.ensemble import Ensemble
 from pyro_opflow.inference.history import History
 from pyro_opflow.inference.langevin import Outcome
-from pyro_opflow.inference.minibatches import StochasticEnsemble
+from pyro_opflow.inference.minibatches import StochasticEnsemble, read_chosen
 from pyro_opflow.inference.mode import find_mode
 from pyro_opflow.inference.plain import PlainEnsemble
 from pyro_opflow.inference.plates import Entangled, Plate, PlateEnsemble
@@ -25,13 +25,16 @@ from pyro_opflow.inference.sizing import gradient_cost, walkers_per_chain
 from pyro_opflow.inference.target import Target
 
 PATH_LENGTH, CHEAP_GRADIENTS = 12, 48
-BUDGET = 10_000  # In `gradient_cost`, from the first check of the diagnostics on.
+BUDGET = 10_000  # Gradients from the first diagnostics on. A costly one counts as several.
+PATIENCE = 800  # Gradients before rough draws will do. A cheap one counts as a fraction.
+ROUGH_ESS = 200
 MAX_STAMINA, MAX_WIDENING = 8, 16
 GUIDE_ROUNDS = 4
 
 
 class Ending(StrEnum):
     CONVERGENCE = "converging"
+    ROUGH = "settling for rough draws"
     STEPS = "its step budget"
     TIME = "its time budget"
     INTERRUPT = "an interrupt"
@@ -52,8 +55,11 @@ class Run:
         self.ensemble = self._new_ensemble(self.first_size)
         self.history = History()
         self.superseded = History()  # Kept in case its successor is cut short.
-        self.moves, self.spent, self.budget = 0, 0.0, math.inf
+        self.moves, self.spent, self.waited, self.budget = 0, 0.0, 0.0, math.inf
         self.diagnostics: Diagnostics | None = None
+        self.may_settle = (
+            sampler.seconds is None and sampler.resume is None and sampler.ess == Sampler.ess
+        )
 
     @property
     def best_history(self) -> History:
@@ -61,15 +67,26 @@ class Run:
 
     @property
     def ess(self) -> float:
+        return max(self.sampler.ess, self._mixing_ess)
+
+    @property
+    def _mixing_ess(self) -> int:
         """Walkers that sit still add up to an ESS too, which counts if tempering placed them."""
         placed = self.ensemble.weighs_modes and not self.ensemble.strode
-        mixing = 0 if placed else 2 * math.prod(self.ensemble.shape)
-        return max(self.sampler.ess, mixing)
+        return 0 if placed else 2 * math.prod(self.ensemble.shape)
 
     @property
     def converged(self) -> bool:
         figures = self.diagnostics
         return figures is not None and bool(figures.shortfall(self.ess).max() <= 1)
+
+    @property
+    def fingerprint(self) -> Tensor:
+        """The density at a fixed point, which tells one model and data from another."""
+        target, point = self.target, self.target.probed
+        if target.survey.subsampled:
+            point = read_chosen(target, target, target.survey.all_readings, point.position)
+        return point.excess.flatten()
 
     def has_time_to_replay(self, draws: int) -> bool:
         """Whether running the model once more for each draw would respect the user's wishes."""
@@ -96,10 +113,13 @@ class Run:
                 self.ending = Ending.INTERRUPT
             finally:
                 self.target.before_each_call = self.ensemble.on_move = lambda: None
-        if self.ending is not Ending.CONVERGENCE:
+        if self.ending not in (Ending.CONVERGENCE, Ending.ROUGH):
             history = self.best_history
             self.diagnostics = diagnose(history.records()) if len(history) >= 4 else None
-        if not self.converged:
+        if self.ending is Ending.ROUGH and self.diagnostics:
+            message = caveat(self.diagnostics, self.target.survey, self.ess)
+            warnings.warn(message, ConvergenceWarning, stacklevel=4)
+        elif not self.converged:
             message = complaint(
                 self.ending,
                 self.diagnostics,
@@ -144,16 +164,9 @@ class Run:
         sampler = self.sampler
         if not self.ensemble.started and sampler.start == "map":
             self.ensemble.start_at(find_mode(self.target).position.flatten())
-        if not self.ensemble.started and sampler.precondition:
-            guiding.start(self.target)
-        self._warm_up(self.ensemble)
-        for _ in range(GUIDE_ROUNDS if sampler.precondition and not self.history else 0):
-            position = guiding.improve(
-                self.target, self.ensemble.walkers.position, bool(self.plate)
-            )
-            if position is None:
-                break
-            self.ensemble.move_to(position)
+        if sampler.precondition:
+            self._warm_up_with_guides()
+        else:
             self._warm_up(self.ensemble)
         if self.moves < sampler.burn_in:
             self.advance(self.ensemble, sampler.burn_in - self.moves)
@@ -169,46 +182,75 @@ class Run:
             self.diagnostics = figures = diagnose(self.history.records())
             self.superseded = History()
             self.bar.set_postfix_str(f"R-hat {figures.rhat.max():.3f}, ESS {figures.ess.min():.0f}")
-            if self.converged:
+            if figures.frozen.max() > FROZEN and self.ensemble.strode:
+                # There are modes after all, so start again and weigh them.
+                self.ensemble = self._new_ensemble(self.ensemble.shape[2])
+                self.ensemble.strides = False
+                self._start_over()
+            elif self.converged:
                 return
-            self._try_harder(figures)
+            else:
+                self._try_harder(figures, self._shortfall_worth_closing(figures))
 
-    def _try_harder(self, figures: Diagnostics) -> None:
+    def _shortfall_worth_closing(self, figures: Diagnostics) -> Tensor:
+        """Where the next stint would be long, that to rough draws, which end the run."""
+        shortfall, ensemble = figures.shortfall(self.ess), self.ensemble
+        moves = (_growth(float(shortfall.max())) - 1) * len(self.history) * self.history.spacing
+        stint = moves * ensemble.gradients_per_move * min(self._cost(ensemble), 1)
+        if not self.may_settle or stint < max(PATIENCE - self.waited, self.waited / 3):
+            return shortfall
+        shortfall = figures.shortfall(max(ROUGH_ESS, self._mixing_ess), rough=True)
+        if shortfall.max() <= 1:
+            raise _Exhausted(Ending.ROUGH)
+        return shortfall
+
+    def _warm_up_with_guides(self) -> None:
+        target, ensemble = self.target, self.ensemble
+        if not ensemble.started:
+            guiding.start(target)
+        self._warm_up(ensemble)
+        for _ in range(0 if self.history else GUIDE_ROUNDS):
+            position = guiding.improve(target, ensemble.walkers.position, bool(self.plate))
+            if position is None:
+                break
+            ensemble.move_to(position)
+            self._warm_up(ensemble)
+
+    def _try_harder(self, figures: Diagnostics, shortfalls: Tensor) -> None:
         ensemble, history = self.ensemble, self.history
-        shortfall, worst = figures.shortfall(self.ess).max(0)
+        shortfall, worst = shortfalls.max(0)
         drifting, can_stride = figures.drift.max() > MAX_DRIFT, ensemble.stamina < MAX_STAMINA
         guided = bool(self.target.survey.guides)
         can_widen = ensemble.weighs_modes and ensemble.shape[2] < MAX_WIDENING * self.first_size
         # Under a guide, walkers do change modes, given a little time.
         can_widen &= not guided or len(history) * history.spacing >= 8 * PATH_LENGTH
-        if figures.frozen.max() > FROZEN and ensemble.strode:
-            # There are modes after all, so start again and weigh them.
-            self.superseded, self.history = history, History()
-            self.ensemble = self._new_ensemble(ensemble.shape[2])
-            self.ensemble.strides = False
-            self._warm_up(self.ensemble)
-            self._collect(self.ensemble, self.history, self._first_length())
-        elif figures.frozen[worst] > FROZEN and can_widen and not drifting:
+        far = figures.shortfall(self.ess).max() > 4
+        if figures.frozen[worst] > FROZEN and can_widen and not drifting:
             # Walkers seldom leave their modes, so it takes more of them to weigh those.
-            fresh = self._new_ensemble(ensemble.shape[2])
+            size = ensemble.shape[2]
+            lacking = math.ceil(size * min(1.3 * float(shortfall) - 1, 1))
+            fresh = self._new_ensemble(max(lacking, min(self.first_size, size)))
             paths, fresh.stamina = History(spacing=history.spacing), ensemble.stamina
             fresh.strides = False
             self._warm_up(fresh)
             self._collect(fresh, paths, len(history))
             self.history = history.beside(paths)
             ensemble.absorb(fresh)
-        elif drifting or (shortfall > 4 and ensemble.stamina == 1 and not guided):
+        elif drifting or (far and ensemble.stamina == 1 and not guided):
             # The warm-up was not enough, and its draws would bias the rest.
             ensemble.settled, ensemble.stamina = 0, ensemble.stamina * (1 + can_stride)
-            self.superseded, self.history = history, History()
-            self._warm_up(ensemble)
-            self._collect(ensemble, self.history, self._first_length())
+            self._start_over()
         else:
-            length = min(max(1.2 * float(shortfall), 1.4), 3.0) * len(history)
+            length = _growth(float(shortfall)) * len(history)
             repetitive = 4 * figures.ess.min() < len(history) * math.prod(ensemble.shape)
             if repetitive and length > 4 * self._first_length():
                 self.history, length = history.thinned(), length / 2
             self._collect(ensemble, self.history, math.ceil(length))
+
+    def _start_over(self) -> None:
+        self.superseded, self.history = self.history, History()
+        self._warm_up(self.ensemble)
+        self._collect(self.ensemble, self.history, self._first_length())
 
     def _warm_up(self, ensemble: Ensemble) -> None:
         self.bar.set_description("warm-up")
@@ -236,10 +278,13 @@ class Run:
         kind = StochasticEnsemble if self.target.survey.subsampled else Ensemble
         return kind(self.target, self.sampler.chains, size)
 
+    def _cost(self, ensemble: Ensemble) -> float:
+        return gradient_cost(self.target, math.prod(ensemble.shape))
+
     def _count_move(self, ensemble: Ensemble) -> None:
-        self.spent += ensemble.gradients_per_move * gradient_cost(
-            self.target, math.prod(ensemble.shape)
-        )
+        cost = self._cost(ensemble)
+        self.spent += ensemble.gradients_per_move * max(cost, 1)
+        self.waited += ensemble.gradients_per_move * min(cost, 1)
         self.bar.update()
 
     def _check_budgets(self) -> None:
@@ -257,7 +302,7 @@ class Run:
             | guiding.state(self.target)
             | {
                 "progress": progress,
-                "fingerprint": self.target.fingerprint,
+                "fingerprint": self.fingerprint,
             }
         )
 
@@ -271,3 +316,8 @@ class Run:
         if length:
             records, *outcomes = (part.unflatten(1, (-1, length)) for part in draws)
             self.history = History.of(records, Outcome(*outcomes), spacing)
+
+
+def _growth(shortfall: float) -> float:
+    """How many times as long to make the paths before the next diagnostics."""
+    return min(max(1.2 * shortfall, 1.4), 3.0)

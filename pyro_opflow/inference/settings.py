@@ -14,7 +14,8 @@ class Sampler:
 
     :param chains: Independent populations of walkers: at least 2, for R-hat.
     :param walkers: Walkers in each chain; by default 8 to 128, by the model's cost.
-    :param ess: The bulk effective sample size that every value must reach.
+    :param ess: The bulk effective sample size that every value must reach. On default settings
+        a slow run settles for half of it, and warns.
     :param seconds: A time budget for the run. Without one, the budget is a count of steps.
     :param resume: An earlier result for the same model and data, to carry on from.
     :param thin: Keep one step in this many, at most.

@@ -86,6 +86,12 @@ class Survey:
     def size(self) -> int:
         return sum(latent.index.numel() for latent in self.latents.values())
 
+    @property
+    def all_readings(self) -> dict[str, Tensor]:
+        """Every index of each subsampled plate."""
+        plates = self.subsampled.items()
+        return {name: torch.arange(size, device=self.device) for name, (size, _) in plates}
+
     def push(self, position: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """`position` with the flows' values in place of their noise; and guides' log weights."""
         log_weights = {}

@@ -28,7 +28,7 @@ class Target:
 
     :ivar work: The count of numbers that one gradient needs kept. Unlike a timing it is the same
         in every run, so what is sized by it keeps a seed's result fixed.
-    :ivar fingerprint: The excess at a fixed point, which tells one model and data from another.
+    :ivar probed: One walker, the same in every run, at which the model works.
     :ivar failures: How often the model raised, which counts as zero density.
     """
 
@@ -214,7 +214,7 @@ class Target:
                     f"the model has no finite log density and gradient at any of {MAX_ATTEMPTS} "
                     f"draws from its prior; {self._diagnosis(batches)}"
                 ) from self.last_failure
-            self.fingerprint = plain.excess.flatten()
+            self.probed = plain
             self.seconds_per_gradient = time.monotonic() - began
             self.work = sum(sizes) + 24 * self.survey.size + len(self._blank)
             self.work += 4 * sum(site.value.numel() for site in self.survey.observed.values())

@@ -52,7 +52,7 @@ class Trainer:
     :ivar stopped: Whether that ends all the lessons.
     """
 
-    def __init__(self, journal: Journal, team: Team, deadline: float = math.inf) -> None:
+    def __init__(self, journal: Journal, team: Team, deadline: float) -> None:
         self.journal, self.team, self.deadline = journal, team, deadline
         self.ended_by, self.stopped = "", False
         self.on_round: Callable[[], object] = lambda: None

@@ -15,7 +15,7 @@ from pyro_opflow.training.marginal import condition, root_of
 from pyro_opflow.training.reading import channel_noise
 from pyro_opflow.training.scaling import MAX_NOISE
 from pyro_opflow.verbs.impute import moments, read_for, sample_examples, with_residual
-from pyro_opflow.verbs.observations import NOISE_SHARE
+from pyro_opflow.verbs.observations import TYPICAL_NOISE
 from pyro_opflow.verbs.plot import gallery
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def check(
         if len(examples.values) < 2:
             raise ValueError("check needs at least 2 functions with values")
         (mean, covariance), scale = moments(prior), prior.detail.sd.to(prior.device, torch.float64)
-        sd = NOISE_SHARE * scale if sd is None else sd
+        sd = TYPICAL_NOISE * scale if sd is None else sd
         scale, errors = (part.repeat_interleave(prior.grid.size) for part in (scale, sd))
         shown, hidden = _pose(examples, readings, errors)
         root = root_of(covariance)

@@ -22,7 +22,7 @@ from pyro_opflow.training.examples import Examples, Readings
 from pyro_opflow.training.gaussian import covariance_of
 from pyro_opflow.training.marginal import affordable, batches, log_density
 from pyro_opflow.training.reading import channel_noise, read_examples
-from pyro_opflow.verbs.observations import NOISE_LOG_SD, NOISE_SHARE, check_reach
+from pyro_opflow.verbs.observations import NOISE_LOG_SD, TYPICAL_NOISE, check_reach
 from pyro_opflow.verbs.results import container
 
 MAX_NUMBERS = 2**30  # In a result.
@@ -138,7 +138,7 @@ def with_residual(prior: FunctionPrior, readings: Readings) -> Readings:
 
 def _missed(prior: FunctionPrior, corners: Tensor, weights: Tensor) -> Tensor:
     corners, weights, size = corners.movedim(-1, 0), weights.movedim(-1, 0), prior.grid.size
-    detail, channels = prior.detail, range(len(prior.channels or [0]))
+    detail, channels = prior.detail, range(prior.channel_count)
     parts = (
         detail.missed(c, corners % size, weights * (corners[0] // size == c)) for c in channels
     )
@@ -165,11 +165,11 @@ def _likeliest_noise(prior: FunctionPrior, examples: Examples) -> Tensor:
         noise = (scale * logs.to(scale).exp()).square().repeat_interleave(prior.grid.size)
         fit = sum(log_density(readings, mean, covariance, noise).sum().cpu() for readings in parts)
         return (
-            ((logs - math.log(NOISE_SHARE)) / NOISE_LOG_SD).square().sum() / 2 - fit
+            ((logs - math.log(TYPICAL_NOISE)) / NOISE_LOG_SD).square().sum() / 2 - fit
         ) / count**0.5
 
     start, bounds = (
-        [math.log(NOISE_SHARE)] * len(scale),
+        [math.log(TYPICAL_NOISE)] * len(scale),
         [(math.log(LEAST_NOISE), 5.0)] * len(scale),
     )
     return scale * minimise(loss, start, bounds)[1].to(scale).exp()

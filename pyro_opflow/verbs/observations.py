@@ -21,7 +21,7 @@ from pyro_opflow.domain.interpolation import stencil
 from pyro_opflow.domain.labels import by_channel
 from pyro_opflow.seeding import seeded
 
-NOISE_SHARE, NOISE_LOG_SD = 0.1, 1.5
+TYPICAL_NOISE, NOISE_LOG_SD = 0.1, 1.5
 REACH, REACH_NUMBERS = 5, 2**16  # In ranges of the prior's draws, and how many values those hold.
 BAD_CORRELATION = "correlation must be symmetric and positive definite, with ones on its diagonal"
 ONE_BLOCK, BLOCK = 1024, 256  # More readings are correlated only within blocks of neighbours,
@@ -71,7 +71,7 @@ class Observations:
         values = u.flatten(-len(self.prior.event_shape))
         around = values.index_select(-1, self.places.flatten()).unflatten(-1, self.places.shape)
         mean = (around * self.weights).sum(-2)
-        scales = self.y.new_ones(len(self.prior.channels or [0]))
+        scales = self.y.new_ones(self.prior.channel_count)
         if self.noise is None:
             scales = pyro.sample("noise", self.noise_prior).reshape(-1)
         if self.errors:
@@ -119,7 +119,7 @@ class Observations:
         return noise
 
     def _noise_prior(self) -> Any:
-        loc = (NOISE_SHARE * self.prior.detail.sd).log().to(self.y)
+        loc = (TYPICAL_NOISE * self.prior.detail.sd).log().to(self.y)
         loc = loc if self.prior.channels else loc[0]
         return dist.LogNormal(loc, NOISE_LOG_SD).to_event(loc.ndim)
 

@@ -40,6 +40,7 @@ def groups_of(run: Run) -> Groups:
     groups["posterior"].attrs = {
         "inference_library": "pyro_opflow",
         "converged": int(run.converged),
+        "ended_by": str(run.ending),
     }
     groups["sampler_state"] = xr.Dataset(
         {n: ([f"{n}_{i}" for i in range(t.ndim)], _numpy(t)) for n, t in run.state().items()}
@@ -71,8 +72,7 @@ def resume(run: Run, result: Any) -> None:
         raise ValueError("resume= holds a run of another model, or with another number of chains")
     if run.sampler.walkers not in (None, state["position"].shape[2]):
         raise ValueError("a resumed run keeps its walkers: leave out walkers= or resume=")
-    # The model's density at a fixed point tells whether the data are still the same.
-    if not torch.allclose(state["fingerprint"], target.fingerprint, rtol=1e-5):
+    if not torch.allclose(state["fingerprint"], run.fingerprint, rtol=1e-5):
         raise ValueError("resume= holds a run of another model, or on other data")
     if stats:
         records = torch.cat([draws[name][..., None].flatten(2) for name in kept], 2)

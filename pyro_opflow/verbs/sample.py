@@ -26,8 +26,8 @@ def sample(
 ) -> Any:
     """Sample the continuous latent sites of ``model(*args, **kwargs)``, written for one draw.
 
-    Sampling goes on until R-hat and ESS pass. If its budget ends first, or it is interrupted, it
-    returns the draws so far with a `ConvergenceWarning` that names the site at fault.
+    Sampling goes on until R-hat and ESS pass. If that proves slow, its budget ends, or it is
+    interrupted, it returns the draws so far with a `ConvergenceWarning` that names the site.
 
     :return: ArviZ's container. Each latent and deterministic site keeps its name in `posterior`.
     """
