@@ -28,6 +28,7 @@ from pyro_opflow.training.loop import TOLERANCE, Batch, Lesson, Trainer
 WIDTH, FINE_WIDTH, MODES = 20, 12, 12
 SPLINE_VALUES, BINS = 16, 6
 MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = 1200, 5e-3, 0.2
+FEW_EXAMPLES = 1500  # Weight decay is a prior, so with more it counts for less.
 VALUES_PER_BATCH, VALUES_PER_CHECK, MAX_CHECKED = 4096, 100_000, 400_000
 
 
@@ -84,9 +85,8 @@ class Course:
             return zip(*self._batch(level, factor, rows), strict=True)
 
         name = f"level {level.start}" + " again" * (not validate)
-        return Lesson(
-            name, _loss, batches, validate, steps, LEARNING_RATE, WEIGHT_DECAY, recordable=True
-        )
+        decay = WEIGHT_DECAY * min(1, FEW_EXAMPLES / functions)
+        return Lesson(name, _loss, batches, validate, steps, LEARNING_RATE, decay, recordable=True)
 
     def _batch(self, level: slice, factor: Factor, rows: Tensor) -> Batch:
         """Innovations, and which of the level's own were read."""
