@@ -27,7 +27,6 @@ from examples import (
 from pyro.infer import MCMC
 
 import pyro_opflow as opflow
-from pyro_opflow import devices
 from pyro_opflow.inference.run import Run
 from pyro_opflow.inference.target import Target
 from pyro_opflow.training import loop
@@ -79,19 +78,6 @@ def test_a_prior_is_learned_there_and_moves_back(learned, tmp_path):
     draws = learned.on(finer).sample((9,))
     densities = [p.on(finer).log_prob(draws).cpu() for p in (learned, learned.to("cpu"))]
     assert all(density.isfinite().all() for density in densities)
-
-
-def test_recording_changes_no_result(monkeypatch):
-    def results():
-        prior = opflow.fit(cuda(regimes(300)), HOURS, dtype=torch.float64, **QUIET)
-        target = Target(partial(readings_model, prior, X, Y.cuda()))
-        torch.manual_seed(0)
-        return [target(target.white(1, 8), gradient=i % 2 == 0) for i in range(12)]
-
-    monkeypatch.setattr("pyro_opflow.training.levels.MAX_STEPS", 50)
-    recorded = results()
-    monkeypatch.setattr(devices, "PLAIN_CALLS", np.inf)
-    torch.testing.assert_close(recorded, results(), rtol=1e-5, atol=1e-6)
 
 
 @pytest.mark.parametrize("kind", ["gaps", "noise", "scattered", "limits", "rain", "paper"])

@@ -34,11 +34,11 @@ class Detail:
         if bends := _bends(grid):
             for channel, values in enumerate(channels):
                 seen = sum((values[:, i] * w).sum(1).square().mean(0) for i, w in bends)
-                expected = sum(
+                parts = [
                     detail._combined(channel, grid.unit_points[i, None], w[..., None])[:, 0, 0]
                     for i, w in bends
-                )
-                detail.scale[channel] = (seen / torch.as_tensor(expected).clamp(min=1e-15)).sqrt()
+                ]
+                detail.scale[channel] = (seen / torch.stack(parts).sum(0).clamp(min=1e-15)).sqrt()
         return detail
 
     def correlation(self, channel: int, points: Tensor, others: Tensor | None = None) -> Tensor:

@@ -48,13 +48,6 @@ class OpFlowTransform(TransformModule):
                 values = constraints.interval(last.low, last.high)
         return constraints.independent(values, len(self.shape))
 
-    @property
-    def is_built_in(self) -> bool:
-        """Whether it holds no module of the user's, which might do anything."""
-        return all(
-            type(m).__module__.startswith(("pyro_opflow.", "torch.")) for m in self.modules()
-        )
-
     def push(self, x: Tensor) -> Tensor:
         """From latent to data, as a call does."""
         parts = []

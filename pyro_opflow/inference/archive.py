@@ -4,13 +4,12 @@ Each function is one problem of an `Ensemble`, and leaves it once its diagnostic
 """
 
 import math
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from pyro_opflow.devices import Recorded, capacity
+from pyro_opflow.devices import capacity
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.flow.aiming import aim_at
 from pyro_opflow.flow.guide import MAX_HEAD, Guide
@@ -92,17 +91,12 @@ class _Regressions:
             gaussian = aim_at(flow, design, values)
             self.guide, self.aim = Guide(gaussian), gaussian.aim
             self.places = places_on(prior.grid, design.shape[-1], self.device)
-        calls = [partial(self._evaluate, gradient) for gradient in (False, True)]
-        self._calls = [Recorded(call) if flow.is_built_in else call for call in calls]
 
     def white(self, *shape: int) -> Tensor:
         size = self.prior.white_shape.numel()
         return torch.randn(*shape, size, dtype=self.prior.dtype, device=self.device)
 
     def __call__(self, position: Tensor, *, gradient: bool = True) -> Walkers:
-        return Walkers(position, *self._calls[gradient](position.detach()))
-
-    def _evaluate(self, gradient: bool, position: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         with torch.set_grad_enabled(gradient):
             leaf = position.detach().requires_grad_(gradient)
             white = leaf.transpose(0, 1).unflatten(-1, self.prior.white_shape)
@@ -114,4 +108,4 @@ class _Regressions:
             excess = (weight - misfit.double() / 2).T
             slope = torch.autograd.grad(excess.sum(), leaf)[0] if gradient else 0 * leaf
         sound = excess.isfinite() & slope.sum(-1).isfinite()
-        return excess.detach().where(sound, -torch.inf), slope, u.detach()
+        return Walkers(position, excess.detach().where(sound, -torch.inf), slope, u.detach())

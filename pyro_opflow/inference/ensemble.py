@@ -54,13 +54,13 @@ class Ensemble:
     settling_rounds, hasty_rounds, hasty_growth = 2, 10, 1.25
     walkers: Walkers
     preconditioner: Preconditioner
-    refreshed: Tensor | float = REFRESH_ACCEPTANCE  # The last move's rate.
 
     def __init__(self, target: Density, populations: int, size: int, problems: int = 1) -> None:
         self.target, self.shape = target, (problems, populations, size)
         self.beta = torch.zeros(problems, dtype=torch.float64, device=target.device)
         self.angle = torch.ones_like(self.beta)
         self.window = torch.ones_like(self.beta)  # The share of a function that is redrawn.
+        self.refreshed = self.beta.new_tensor(REFRESH_ACCEPTANCE)  # The last move's rate.
         self.typical_angle = self.typical_window = 1.0  # Held here, as a GPU is slow to ask.
         self.memory = target.white(2, problems, 0)  # Recent positions and gradients.
         self.started, self.moves = False, 0
@@ -263,7 +263,7 @@ class Ensemble:
         self.remember()
         rate = outcome.acceptance_rate.mean((1, 2))
         self.angle = (self.angle * torch.exp(2 * (rate - ACCEPTANCE))).clamp(1e-6, 2.0)
-        surplus = torch.as_tensor(self.refreshed - REFRESH_ACCEPTANCE)
+        surplus = self.refreshed - REFRESH_ACCEPTANCE
         self.window = (self.window * torch.exp(3 * surplus)).clamp(0.02, 4.0)
         self._note_tuning()
         return outcome

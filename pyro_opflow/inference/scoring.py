@@ -63,7 +63,8 @@ def score(fn: Distribution, value: Tensor, observed: bool = True) -> Tensor:
         return scale_and_mask(score(fn.base_dist, value, observed), mask=fn._mask)
     if isinstance(fn, Independent) and fn.reinterpreted_batch_ndims:
         return score(fn.base_dist, value, observed).flatten(-fn.reinterpreted_batch_ndims).sum(-1)
-    if not observed or not (is_mapped(gaps := value.isnan()) or gaps.any()):
+    # A GPU would have to stop to say whether there are gaps.
+    if not observed or not (is_mapped(gaps := value.isnan()) or gaps.is_cuda or gaps.any()):
         return _checked_log_prob(fn, value)
     filler, support = torch.zeros_like(value), support_of(fn)
     if not support.is_discrete:

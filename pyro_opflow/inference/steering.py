@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,7 +14,7 @@ from pyro_opflow.flow.transform import OpFlowTransform
 RIDGE = 1e-3
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Steering:
     """The aim is linear in `features` of the `leaders`: coordinates such as a noise or a gain."""
 
@@ -54,7 +55,7 @@ class Steering:
     def softened(self, factor: float) -> Steering:
         """With readings that are `factor` times as precise."""
         response = self.response.clone()
-        response[0, ..., 1, :] += torch.tensor(factor).log()
+        response[0, ..., 1, :] += math.log(factor)
         return replace(self, response=response)
 
     def state(self) -> list[Tensor]:

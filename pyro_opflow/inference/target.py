@@ -12,7 +12,7 @@ from pyro import poutine
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
-from pyro_opflow.devices import Recorded, capacity
+from pyro_opflow.devices import capacity
 from pyro_opflow.inference.handlers import Batch, LogDensity, LogJoint, LogLikelihood, Termwise
 from pyro_opflow.inference.langevin import Walkers
 from pyro_opflow.inference.sites import MISTAKES, ModelError, survey
@@ -43,14 +43,7 @@ class Target:
         self.loop_reason = ""
         self.last_failure: Exception | None = None
         self.before_each_call: Callable[[], object] = lambda: None
-        self._records = False
-        self._guides: list[object] | None = None
-        self._pusher: Callable = self.survey.push
         self._probe()
-        flows = self.survey.flows.items()
-        self._records = all(
-            flow.is_built_in and self.survey.latents[name].loc.is_cuda for name, flow in flows
-        ) and bool(flows)
         self.setup_seconds = time.monotonic() - began
 
     def white(self, *shape: int) -> Tensor:
@@ -154,7 +147,7 @@ class Target:
         def group(walkers: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
             return mapped(lambda point: one(point, batch), self.maps_walkers)(walkers)
 
-        points, log_weights = (leaf, {}) if pushed else self._push(leaf)
+        points, log_weights = (leaf, {}) if pushed else self.survey.push(leaf)
         if not batches:
             excess, record = (part[None] for part in group(points[0], {}))
         elif len(leaf) > 1:
@@ -175,14 +168,6 @@ class Target:
         sound = excess.isfinite() & slope.sum(-1).isfinite()
         excess = torch.where(sound, excess.detach(), -torch.inf)
         return Walkers(leaf.detach(), excess, slope, record.detach())
-
-    def _push(self, leaf: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The flows' part, which unlike the user's model is known to suit a CUDA graph."""
-        guides: list[object] = [*self.survey.guides.values()]
-        if self._records and guides != self._guides:
-            self._guides, self._pusher = guides, Recorded(self.survey.push)
-        with torch.set_grad_enabled(leaf.requires_grad):
-            return self._pusher(leaf)
 
     def _probe(self) -> None:
         """Find a point where the model works, its cost there, and what can be vectorised."""

@@ -86,7 +86,7 @@ class Course:
 
         name = f"level {level.start}" + " again" * (not validate)
         decay = WEIGHT_DECAY * min(1, FEW_EXAMPLES / functions)
-        return Lesson(name, _loss, batches, validate, steps, LEARNING_RATE, decay, recordable=True)
+        return Lesson(name, _loss, batches, validate, steps, LEARNING_RATE, decay)
 
     def _batch(self, level: slice, factor: Factor, rows: Tensor) -> Batch:
         """Innovations, and which of the level's own were read."""

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from pyro_opflow.devices import Recorded
 from pyro_opflow.seeding import seeded
 from pyro_opflow.training.journal import Journal
 from pyro_opflow.training.team import Team
@@ -31,7 +30,6 @@ class Lesson:
     :ivar batches: Draws that many.
     :ivar validate: The held-out loss. Without it, all `steps` are taken.
     :ivar time_share: How much of the time that is left it may take.
-    :ivar recordable: Whether `loss` suits a CUDA graph, and all batches have one shape.
     """
 
     name: str
@@ -42,7 +40,6 @@ class Lesson:
     rate: float
     weight_decay: float
     time_share: float = 1.0
-    recordable: bool = False
 
 
 class Trainer:
@@ -110,7 +107,6 @@ class _Descent:
         self.optimiser = torch.optim.AdamW(
             module.parameters(), lesson.rate, weight_decay=lesson.weight_decay, fused=True
         )
-        self.find_gradients = Recorded(self._backward) if lesson.recordable else self._backward
         self.step = self.best_step = self.last_gain = 0
         self.best = self.to_beat = self._score()
         self.best_weights = copy.deepcopy(module.state_dict())
@@ -129,7 +125,9 @@ class _Descent:
             self.step += 1
             done = max(self.step / self.lesson.steps, elapsed)
             self.optimiser.param_groups[0]["lr"] = self.lesson.rate * min(1, 2 - 2 * done)
-            self.find_gradients(*batch)
+            self.optimiser.zero_grad()
+            own, share = self.team.share(batch)
+            (share * self.lesson.loss(self.module, own)).backward()
             self.team.add_gradients(weights)
             nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
             self.optimiser.step()
@@ -142,13 +140,6 @@ class _Descent:
         if score < self.to_beat - TOLERANCE:
             self.to_beat, self.last_gain = score, self.step
         return elapsed < 1
-
-    def _backward(self, *batch: Tensor) -> Tensor:
-        self.optimiser.zero_grad()
-        own, share = self.team.share(batch)
-        loss = share * self.lesson.loss(self.module, own)
-        loss.backward()
-        return loss.detach()
 
     @torch.no_grad()
     def _score(self) -> float:

@@ -30,7 +30,7 @@ VALIDATION_BATCHES, MAX_COMPARED = 2, 2**18
 def latent_for(material: Material, recipe: PaperFlow | None, paired: bool) -> MaternGP:
     """The latent process. The default flow whitens it at once, so there it does not matter."""
     examples, grid = material.examples, material.examples.grid
-    lengthscale, nu = torch.tensor(0.1, dtype=torch.float64), 0.5
+    lengthscale, nu = grid.extent.new_tensor(0.1), 0.5
     if recipe and recipe.partition == "codomain" and None in (recipe.lengthscale, recipe.nu):
         kernel = Kernel.fit(
             examples.values[:, : grid.size], grid.unit_points, material.noise[0] * material.scale[0]
