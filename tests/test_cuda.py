@@ -154,12 +154,15 @@ def test_a_model_of_ones_own_with_torchs_default_device(learned):
     assert_posterior(result.posterior["u"], *expected, slack=0.02)
 
 
-def test_scalar_sites_may_stay_on_the_cpu(gp):
+def test_scalar_sites_may_have_plain_numbers_for_parameters(gp):
     def model():
-        pyro.sample("gain", dist.LogNormal(0.0, 0.1))
-        readings_model(gp, y=Y.cuda())
+        gain = pyro.sample("gain", dist.LogNormal(0.0, 1e-3))
+        gain = gain * pyro.sample("drift", dist.Gamma(1e4, 1e4))
+        pyro.sample("y", dist.Normal(gain * gp.at(pyro.sample("u", gp), X), NOISE), obs=Y.cuda())
 
-    assert_posterior(opflow.sample(model, **QUIET).posterior["u"], *exact())
+    result = opflow.sample(model, **QUIET)
+    assert_posterior(result.posterior["u"], *exact(), slack=0.03)
+    assert hasattr(result, "log_likelihood")
 
 
 def test_a_latent_lengthscale():

@@ -102,7 +102,7 @@ class LogJoint(Replay):
 
     def _add(self, *terms: Tensor) -> None:
         for term in terms:
-            self.excess = self.excess + term.sum(dtype=torch.float64)
+            self.excess = self.excess + term.sum(dtype=torch.float64).to(self.excess)
 
 
 class LogDensity(LogJoint):

@@ -87,5 +87,5 @@ def _checked_log_prob(fn: Distribution, value: Tensor) -> Tensor:
             and not constraints.is_dependent(rule)
             and not rule.event_dim
         ):
-            log_prob = torch.where(rule.check(subject), log_prob, -torch.inf)
+            log_prob = torch.where(rule.check(subject).to(log_prob.device), log_prob, -torch.inf)
     return log_prob

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import pyro
@@ -64,7 +64,7 @@ class Survey:
     """
     :ivar kept: The sites whose draws are kept: latent and deterministic ones.
     :ivar subsampled: Each subsampled plate's size and subsample size.
-    :ivar device: Where the walkers live. A site such as ``Normal(0.0, 1.0)`` stays on the CPU.
+    :ivar device: Where the walkers live. A scalar site such as ``Normal(0.0, 1.0)`` follows them.
     :ivar blocks: Coordinates that belong together, as ``(plate element, coordinate)`` indices.
     :ivar flows: The sites that have the same flow in every run. It is run outside the model, for
         all walkers at once.
@@ -193,6 +193,9 @@ def _lay_out(found: Survey, draws: dict[str, list[Tensor]]) -> None:
         index = torch.arange(start, start + like.numel(), device=found.device).reshape(like.shape)
         start += like.numel()
         loc, scale = (like, latent.scale) if site.prior else _spread(torch.cat(draws[name]))
+        if not like.ndim:  # Under vmap a scalar is a batch, and no longer mixes with a GPU's.
+            loc, scale = loc.to(found.device), scale.to(found.device)
+            found.kept[name] = replace(site, value=site.value.to(found.device))
         found.latents[name] = Latent(index, loc, scale)
         if site.plates and like.numel():
             dim = max(site.plates, key=lambda dim: index.shape[dim])
