@@ -69,10 +69,11 @@ def recover(name, readings, count):
 
     data, tuning = values[~test].reshape((~test).sum(), -1), groups[~test] % 4 == 0
     trial = pose(data[tuning], 48, readings)
-    settings = [(k, s) for k in (1, 4, 16) if 20 * k < len(data) for s in (0.02, 0.5)]
+    shrinkages = [(0.02,), (0.5,), *((share, values.shape[1:]) for share in (0.1, 0.5, 0.95))]
+    settings = [(k, *s) for k in (1, 4, 16) if 20 * k < len(data) for s in shrinkages]
     losses = {s: rival_scores(Clusters(data[~tuning], *s), *trial).mean() for s in settings}
     ours, cells = scores(draws, truths, gappy), []
-    for choices in settings[:2], settings:
+    for choices in settings[: len(shrinkages)], settings:
         theirs = rival_scores(Clusters(data, *min(choices, key=losses.get)), truths, gappy)
         ratio = ours.mean() / theirs.mean()
         cells.append(

@@ -41,17 +41,38 @@ class Gaussians:
 
 
 class Clusters(Gaussians):
-    """One Gaussian for each k-means cluster. `shrink` of its covariance is that of all clusters."""
+    """One Gaussian for each k-means cluster, with `shrink` of its covariance from elsewhere.
 
-    def __init__(self, data, count, shrink):
+    That is the covariance of all clusters or, given the functions' `shape`, the cluster's own sds
+    with a correlation that depends on the lag alone.
+    """
+
+    def __init__(self, data, count, shrink, shape=None):
         labels = kmeans2(data, count, minit="++", seed=0)[1]
         members = [data[labels == label] for label in np.unique(labels)]
         spreads = [own - own.mean(0) for own in members]
-        pooled = np.linalg.qr(np.concatenate(spreads), "r") * (shrink / len(data)) ** 0.5
-        roots = [
-            np.concatenate([own * ((1 - shrink) / len(own)) ** 0.5, pooled]) for own in spreads
-        ]
+        everyone = np.concatenate(spreads)
+        shared = _stationary_root(everyone, shape) if shape else _root(everyone)
+        roots = []
+        for own in spreads:
+            sd = np.sqrt(((own**2).sum(0) + everyone.var(0)) / (len(own) + 1)) if shape else 1
+            roots.append(
+                np.concatenate([_root(own) * (1 - shrink) ** 0.5, shared * sd * shrink**0.5])
+            )
         super().__init__(list(map(len, members)), [own.mean(0) for own in members], roots)
+
+
+def _root(centred):
+    return np.linalg.qr(centred, "r") / len(centred) ** 0.5
+
+
+def _stationary_root(centred, shape):
+    scores = (centred / centred.std(0).clip(1e-9)).reshape(-1, *shape)
+    padded, axes = [2 * n for n in shape], range(-len(shape), 0)
+    power = (np.abs(np.fft.rfftn(scores, padded, axes)) ** 2).mean(0)
+    by_lag, index = np.fft.irfftn(power, padded, axes), np.indices(shape).reshape(len(shape), -1)
+    correlation = by_lag[tuple(index[:, :, None] - index[:, None])] / by_lag.flat[0]
+    return np.linalg.cholesky(correlation + 1e-8 * np.eye(len(correlation))).T
 
 
 def sparse_fpca(data):
