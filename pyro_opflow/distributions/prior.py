@@ -151,7 +151,7 @@ def _as_index(index: Any, points: int, functions: int, check: bool) -> Tensor:
     index = index if isinstance(index, Tensor) else as_floats(index, "index")
     if index.shape != (points,):
         raise ValueError(f"index must have shape ({points},), like x, not {tuple(index.shape)}")
-    fits = (index >= 0) & (index < functions) & (index % 1 == 0)
-    if check and not is_mapped(index) and not fits.all():
+    checked = check and not is_mapped(index)
+    if checked and not ((index >= 0) & (index < functions) & (index % 1 == 0)).all():
         raise ValueError(f"index must hold whole numbers from 0 to {functions - 1}")
     return index.long()

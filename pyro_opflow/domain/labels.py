@@ -24,11 +24,8 @@ def from_pandas(table: pd.DataFrame | pd.Series) -> xr.DataArray:
     columns = [as_floats(table.iloc[:, i], f"column {n!r}") for i, n in enumerate(table.columns)]
     values = np.stack([column.numpy() for column in columns], 1)
     name, labels = table.columns.name or "x", table.columns
-    if isinstance(labels, pd.RangeIndex) and (labels.start, labels.step, labels.name) == (
-        0,
-        1,
-        None,
-    ):
+    counting = isinstance(labels, pd.RangeIndex) and (labels.start, labels.step) == (0, 1)
+    if counting and labels.name is None:
         return xr.DataArray(values, dims=("function", name))  # Positions, not labels.
     axis = from_text(labels)
     wraps = axis.dtype.kind == "m" and axis is not labels and (axis[1:] < axis[:-1]).sum() == 1
