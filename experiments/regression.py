@@ -15,7 +15,7 @@ from experiments.generation import ROUGH, SHORT, SMOOTH
 from experiments.lab import QUIET
 from experiments.processes import NOISE, Matern, Waveforms
 from pyro_opflow.domain.kernels import matern
-from pyro_opflow.inference.convergence import diagnose
+from pyro_opflow.mcmc.diagnostics import diagnose
 from pyro_opflow.verbs.check import score
 
 REFERENCE_DRAWS = 20_000
@@ -47,7 +47,7 @@ def posteriors(lab, process, read, y, partition, latent, rate, steps):
 
 
 def least_ess(chains):
-    return float(diagnose(chains.flatten(2)[:, None]).ess.min())
+    return float(diagnose(chains.flatten(2)[None], chains.flatten(2)[None, ..., 0].isnan(), len(chains)).ess.min())
 
 
 def errors(chains, mean, sd):

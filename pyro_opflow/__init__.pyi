@@ -3,10 +3,10 @@ from .distributions.matern import MaternGP
 from .distributions.opflow import OpFlow, PairedOpFlow, load
 from .domain.grid import Grid
 from .flow.transform import OpFlowTransform
-from .inference.advice import ConvergenceWarning
-from .inference.kernel import PSGLD
-from .inference.reparam import whiten
-from .inference.settings import Sampler
+from .mcmc.settings import Sampler
+from .ppl.advice import ConvergenceWarning
+from .ppl.kernel import PSGLD
+from .ppl.whiten import whiten
 from .training.settings import PaperFlow, Training
 from .verbs.calibrate import calibrate
 from .verbs.check import check

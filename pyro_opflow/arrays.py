@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 
+class DomainError(ValueError, ArithmeticError):
+    """A value outside a function's domain. To a sampler it is a point of no density."""
+
+
 def as_floats(values: Any, what: str) -> Tensor:
     """`values` as a floating tensor that keeps their precision, with NaN where one is missing."""
     if isinstance(values, Tensor):

@@ -14,3 +14,14 @@ def capacity(device: torch.device) -> int:
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor` on `device`, without waiting for a GPU to finish its work."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def check_float64(device: torch.device) -> None:
+    """Covariances are factored, and densities summed, in float64."""
+    try:
+        torch.empty(0, dtype=torch.float64, device=device)
+    except TypeError:
+        raise ValueError(
+            f"the device {device.type!r} has no float64, which pyro_opflow needs: keep the data "
+            "and the prior on the CPU, or use CUDA"
+        ) from None

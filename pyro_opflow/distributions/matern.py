@@ -10,8 +10,8 @@ import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
-from pyro_opflow.arrays import as_floats
-from pyro_opflow.devices import send
+from pyro_opflow.arrays import DomainError, as_floats
+from pyro_opflow.devices import check_float64, send
 from pyro_opflow.distributions.prior import MAX_DENSE, FunctionPrior, check_size
 from pyro_opflow.domain.detail import Detail
 from pyro_opflow.domain.grid import Grid
@@ -67,6 +67,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         check_size(grid.size)
         given = [p.device for p in (lengthscale, mean, variance) if isinstance(p, Tensor)]
         self.device = torch.device(device or (given[0] if given else torch.get_default_device()))
+        check_float64(self.device)
         self.grid, self.nu, self.dtype = grid, float(nu), dtype or torch.get_default_dtype()
         labels = range(channels) if isinstance(channels, int) else channels
         self.channels = None if labels is None else tuple(labels)
@@ -102,7 +103,8 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
             return matern(points, lengthscale, self.nu) + JITTER * eye
 
         def root(points: Tensor) -> Tensor:
-            return torch.linalg.cholesky_ex(jittered(points, lengthscale)).L.to(self.dtype)
+            tril, failed = torch.linalg.cholesky_ex(jittered(points, lengthscale))
+            return tril.to(self.dtype).masked_fill(failed[..., None, None] > 0, torch.nan)
 
         if grid.size <= MAX_DENSE:
             return DenseFactor(root(points))
@@ -121,8 +123,11 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
     def _parameter(self, value: Any, name: str, above: float = -torch.inf) -> Tensor:
         tensor = as_floats(value, name)
-        if not is_mapped(tensor) and not ((tensor > above) & tensor.isfinite()).all():
-            raise ValueError(f"{name} must be finite{' and positive' * (above == 0)}; got {value}")
+        valid = (tensor > above) & tensor.isfinite()
+        if is_mapped(tensor):  # One member of a batch cannot raise.
+            tensor = tensor.where(valid, torch.nan)
+        elif not valid.all():
+            raise DomainError(f"{name} must be finite{' and positive' * (above == 0)}; got {value}")
         return send(tensor, self.device).double()
 
     def _batch_shape_of(self, event_shape: tuple[int, ...]) -> torch.Size:

@@ -63,7 +63,11 @@ class FunctionPrior:
             if value.isnan().any():
                 raise ValueError("log_prob needs a value at every point: `impute` fills gaps")
             self._validate_sample(value)  # type: ignore[attr-defined]
-        return self._density(*self.to_white(value))
+        density = self._density(*self.to_white(value))
+        outside = ~self.support.check(value) & ~value.isnan().flatten(-len(self.event_shape)).any(
+            -1
+        )  # type: ignore[attr-defined]
+        return density.where(~outside, -torch.inf)
 
     def log_prob_at(self, white: Tensor) -> Tensor:
         """That of ``from_white(white)``, without the rounding of the way back."""

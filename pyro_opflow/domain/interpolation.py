@@ -6,6 +6,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_opflow.arrays import DomainError
 from pyro_opflow.devices import send
 from pyro_opflow.domain.grid import Grid
 
@@ -29,7 +30,7 @@ def stencil(grid: Grid, x: Any, device: torch.device, check: bool = True) -> tup
         if check and not is_mapped(inside) and not inside.all():
             labels, first = pd.Index(grid.coords[number]), int((~inside).nonzero()[0])
             value = f" ({column[first]:g})" if labels.dtype.kind == "f" else ""
-            raise ValueError(
+            raise DomainError(
                 f"point {first} of x{value} is outside the domain: axis {grid.names[number]!r} "
                 f"runs from {labels.min()} to {labels.max()}"
             )

@@ -14,12 +14,11 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_opflow.inference.advice import ConvergenceWarning
-from pyro_opflow.inference.run import Run
-from pyro_opflow.inference.scoring import innermost
-from pyro_opflow.inference.settings import Sampler
-from pyro_opflow.inference.sites import ModelError
-from pyro_opflow.inference.target import Target
+from pyro_opflow.mcmc.settings import Sampler
+from pyro_opflow.ppl.advice import ConvergenceWarning
+from pyro_opflow.ppl.sampling import Sampling
+from pyro_opflow.ppl.scoring import innermost
+from pyro_opflow.ppl.structure import ModelError
 from pyro_opflow.seeding import seeded
 from pyro_opflow.verbs.sample import OPTIONS, bind
 
@@ -91,21 +90,21 @@ def calibrate(
         for _ in tqdm(range(simulations), desc="calibrate", disable=not progress):
             with poutine.block(), _Simulate() as world:
                 bound()
-            run = Run(Target(poutine.condition(bound, world.data), sampler.temperature), sampler)
+            sampling = Sampling(poutine.condition(bound, world.data), sampler)
             try:
-                run.complete_or_raise()
+                outcome = sampling.finish_or_raise(sampling.start())
             except TimeoutError:  # It has no draws to rank, and counts as not converged.
                 converged.append(False)
                 continue
-            draws = run.target.survey.unpack(run.best_history.records().flatten(0, 2))
-            for name in run.target.survey.latents:
+            draws = sampling.structure.unpack(outcome.run.paths()[0].flatten(0, 2))
+            for name in sampling.structure.latents:
                 below, tied = (
                     r(draws[name], world.truth[name]).double().mean(0) for r in (torch.lt, torch.eq)
                 )
                 ranks.setdefault(name, []).append(
                     (below + tied * torch.rand_like(tied)).numpy(force=True)
                 )
-            converged.append(run.converged)
+            converged.append(bool(outcome.converged))
     if not ranks:
         raise TimeoutError("every run's time ended during warm-up: raise Sampler(seconds=...)")
     return Calibration({name: np.stack(rows) for name, rows in ranks.items()}, np.array(converged))

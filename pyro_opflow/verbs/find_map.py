@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from pyro_opflow.inference.mode import find_mode
-from pyro_opflow.inference.target import Target
+from pyro_opflow.ppl.mode import find_mode
+from pyro_opflow.ppl.potential import ModelPotential
+from pyro_opflow.ppl.program import Program
 from pyro_opflow.seeding import seeded
 from pyro_opflow.verbs.sample import bind
 
@@ -27,6 +28,5 @@ def find_map(
     """
     bound = bind(model, args, kwargs, ours=("seed", "progress"))
     with seeded(seed), tqdm(disable=not progress, bar_format="find_map: {n_fmt} steps") as bar:
-        target = Target(bound)
-        target.before_each_call = bar.update
-        return target.survey.unpack(find_mode(target).record[0, 0])
+        program = Program(bound, bar.update)
+        return program.structure.unpack(find_mode(ModelPotential(program))[1])

@@ -3,7 +3,7 @@
 import math
 import warnings
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,8 +15,9 @@ from tqdm.auto import tqdm
 from pyro_opflow.distributions.prior import MAX_DENSE, FunctionPrior, check_dense, check_single
 from pyro_opflow.domain.detail import off_grid
 from pyro_opflow.domain.kernels import minimise
-from pyro_opflow.inference import archive
-from pyro_opflow.inference.advice import ConvergenceWarning
+from pyro_opflow.mcmc.stopping import Ending
+from pyro_opflow.ppl import regressions
+from pyro_opflow.ppl.advice import ConvergenceWarning
 from pyro_opflow.seeding import seeded
 from pyro_opflow.training.examples import Examples, Readings
 from pyro_opflow.training.gaussian import covariance_of
@@ -28,6 +29,14 @@ from pyro_opflow.verbs.results import container
 MAX_NUMBERS = 2**30  # In a result.
 MAX_DESIGN = 2**25  # Readings times values, for one function.
 MOMENT_DRAWS, NOISE_OPERATIONS, LEAST_NOISE = 16_384, 1e9, 1e-3
+CHAINS, DRAWS = 4, 64
+
+
+class Posteriors(NamedTuple):
+    draws: Tensor  # (function, chain, draw, value)
+    rhat: Tensor  # The worst of each function's values,
+    ess: Tensor  # and the least.
+    converged: Tensor
 
 
 def impute(
@@ -47,7 +56,7 @@ def impute(
         Its `sample_stats` say which functions `converged`, and a warning counts the others.
     """
     examples = read_for(prior, data)
-    count, kept = len(examples.values), archive.CHAINS * archive.WALKERS * archive.KEPT
+    count, kept = len(examples.values), CHAINS * DRAWS
     if count * kept * examples.size > MAX_NUMBERS:
         most = MAX_NUMBERS // (kept * examples.size)
         raise ValueError(f"the draws of {count:,} functions are too many: pass {most:,} at a time")
@@ -83,18 +92,33 @@ def read_for(prior: FunctionPrior, data: Any) -> Examples:
 
 def sample_examples(
     prior: FunctionPrior, examples: Examples, noise: Tensor, progress: bool
-) -> archive.Posteriors:
+) -> Posteriors:
     largest = _most_readings(examples)
-    order, result = examples.counts.argsort(stable=True), None
+    order = examples.counts.argsort(stable=True)
+    draws = torch.empty(
+        len(order), CHAINS, DRAWS, examples.size, dtype=prior.dtype, device=prior.device
+    )
+    result = Posteriors(draws, *draws.new_empty(2, len(order)), order < 0)
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
-        for rows in order.split(archive.batch_size(prior, largest)):
-            readings = examples.readings(rows)
-            part = archive.sample_each(prior, *_whitened(prior, readings, noise))
-            result = result or [field.new_empty(len(order), *field.shape[1:]) for field in part]
-            for whole, field in zip(result, part, strict=True):
-                whole[rows] = field
-            bar.update(len(rows))
-    return archive.Posteriors(*result or ())
+        for rows in order.split(regressions.batch_size(prior, largest)):
+            readings = _whitened(prior, examples.readings(rows), noise)
+            for problems, run, ending, figures, converged in regressions.sample_each(
+                prior, *readings
+            ):
+                if ending is Ending.INTERRUPT or figures is None:
+                    raise KeyboardInterrupt
+                paths, own = run.paths()[0], rows[problems]
+                kept = torch.linspace(0, paths.shape[2] - 1, CHAINS * DRAWS // paths.shape[1])
+                result.draws[own] = paths[:, :, kept.round().long()].reshape(
+                    len(own), CHAINS, DRAWS, -1
+                )
+                result.rhat[own], result.ess[own] = (
+                    figures.rhat.amax(1).to(draws),
+                    figures.ess.amin(1).to(draws),
+                )
+                result.converged[own] = converged
+                bar.update(len(own))
+    return result
 
 
 def _most_readings(examples: Examples) -> int:
@@ -175,9 +199,7 @@ def _likeliest_noise(prior: FunctionPrior, examples: Examples) -> Tensor:
     return scale * minimise(loss, start, bounds)[1].to(scale).exp()
 
 
-def _result(
-    prior: FunctionPrior, examples: Examples, posteriors: archive.Posteriors, noise: Tensor
-) -> Any:
+def _result(prior: FunctionPrior, examples: Examples, posteriors: Posteriors, noise: Tensor) -> Any:
     labels = examples.labels
     functions = {"function": _storable(labels)}
     channels = {"channel": np.array(prior.channels)} if prior.channels else {}

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pyro_opflow.distributions.prior import FunctionPrior
-from pyro_opflow.inference.settings import Sampler
+from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.verbs.observations import Observations, check_reach
 from pyro_opflow.verbs.results import container
 from pyro_opflow.verbs.sample import sample_groups

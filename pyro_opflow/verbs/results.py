@@ -1,5 +1,6 @@
 """A run as ArviZ data, and back."""
 
+import time
 import warnings
 from typing import Any
 
@@ -8,10 +9,13 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from pyro_opflow.inference.langevin import Outcome
-from pyro_opflow.inference.pointwise import observation_count, pointwise
-from pyro_opflow.inference.run import Run
-from pyro_opflow.inference.sites import Site, Survey
+from pyro_opflow.mcmc.driver import Outcome, Run
+from pyro_opflow.mcmc.state import Info
+from pyro_opflow.mcmc.stopping import Ending
+from pyro_opflow.ppl import checkpoint
+from pyro_opflow.ppl.pointwise import observation_count, pointwise
+from pyro_opflow.ppl.sampling import Sampling
+from pyro_opflow.ppl.structure import Site, Structure
 
 MAX_POINTWISE = 25_000_000  # Draws times observations.
 DRAW_DIMS = ("chain", "draw")
@@ -19,33 +23,41 @@ DRAW_DIMS = ("chain", "draw")
 Groups = dict[str, xr.Dataset]
 
 
-def groups_of(run: Run) -> Groups:
-    """Each chain is one population, and lists its walkers' paths one after another."""
-    survey, history, chains = run.target.survey, run.best_history, run.ensemble.shape[1]
-    size = sum(site.value.numel() for site in survey.kept.values())
-    records = history.records().flatten(1, 2) if history else torch.empty(chains, 0, size)
-    labels = _Labels(survey)
-    posterior = {n: labels.array(n, v, survey.kept[n]) for n, v in survey.unpack(records).items()}
-    outcomes = history.outcomes()._asdict() if history else {}
-    stats = {name: (DRAW_DIMS, _numpy(values.flatten(1))) for name, values in outcomes.items()}
+def groups_of(sampling: Sampling, outcome: Outcome) -> Groups:
+    """Each chain lists its walkers' paths one after another."""
+    structure, chains, run = sampling.structure, sampling.sampler.chains, outcome.run
+
+    def in_chains(paths: Tensor) -> Tensor:
+        return paths[0].flatten(0, 1).unflatten(0, (chains, -1))
+
+    labels, stats = _Labels(structure), {}
+    draws = run.state.values.new_empty(chains, 0, run.state.values.shape[-1])
+    if run.draws:
+        values, info = run.paths()
+        draws = in_chains(values)
+        stats = {n: (DRAW_DIMS, _numpy(in_chains(part))) for n, part in info._asdict().items()}
+    posterior = {
+        labels.names[n]: labels.array(n, v, structure.kept[n])
+        for n, v in structure.unpack(draws).items()
+    }
     groups = {"posterior": xr.Dataset(posterior), "sample_stats": xr.Dataset(stats)}
-    wanted = run.sampler.pointwise
-    if wanted is None:
-        small = records.shape[:2].numel() * observation_count(run.target) <= MAX_POINTWISE
-        wanted = small and run.has_time_to_replay(records.shape[:2].numel())
-    if wanted and history and survey.observed:
-        groups |= _pointwise_groups(run, records, labels)
-    draws = {"chain": np.arange(chains), "draw": np.arange(records.shape[1])}
-    groups = {n: g.assign_coords(draws) if "draw" in g.dims else g for n, g in groups.items()}
     groups["posterior"].attrs = {
         "inference_library": "pyro_opflow",
-        "converged": int(run.converged),
-        "ended_by": str(run.ending),
+        "converged": int(outcome.converged),
+        "ended_by": str(outcome.ending),
     }
-    groups["sampler_state"] = xr.Dataset(
-        {n: ([f"{n}_{i}" for i in range(t.ndim)], _numpy(t)) for n, t in run.state().items()}
-    )
-    return groups
+    try:
+        state = checkpoint.save(sampling, run)
+        groups["sampler_state"] = xr.Dataset(
+            {n: ([f"{n}_dim_{i}" for i in range(t.ndim)], _numpy(t)) for n, t in state.items()}
+        )
+        if run.draws and structure.observed and _wants_pointwise(sampling, outcome, draws):
+            groups |= _pointwise_groups(sampling, draws, labels)
+    except (Exception, KeyboardInterrupt) as error:  # The draws are worth more than these.
+        lacking = "log likelihoods and predictions" + ", and cannot be resumed" * (len(groups) < 3)
+        warnings.warn(f"the result lacks {lacking}: {error!r}", stacklevel=4)
+    coords = {"chain": np.arange(chains), "draw": np.arange(draws.shape[1])}
+    return {n: g.assign_coords(coords) if "draw" in g.dims else g for n, g in groups.items()}
 
 
 def container(groups: Groups) -> Any:
@@ -56,65 +68,82 @@ def container(groups: Groups) -> Any:
     return arviz.from_datatree(tree) if hasattr(arviz, "from_datatree") else tree
 
 
-def resume(run: Run, result: Any) -> None:
-    target, kept = run.target, run.target.survey.kept
+def resume(sampling: Sampling, result: Any) -> Run:
+    structure = sampling.structure
     if not hasattr(result, "sampler_state"):
         raise ValueError("resume= needs a result of `sample` or `regress`, with its sampler_state")
 
     def tensors(group: str) -> dict[str, Tensor]:
         arrays = result[group].data_vars if hasattr(result, group) else {}
-        return {name: torch.tensor(v.values, device=target.device) for name, v in arrays.items()}
+        return {name: torch.tensor(v.values, device=structure.device) for name, v in arrays.items()}
 
     state, draws, stats = map(tensors, ("sampler_state", "posterior", "sample_stats"))
-    shapes = {name: site.value.shape for name, site in kept.items()}
-    same_sites = not stats or shapes == {name: draws[name].shape[2:] for name in draws}
-    if not same_sites or state["position"].shape[1::2] != (run.sampler.chains, target.survey.size):
-        raise ValueError("resume= holds a run of another model, or with another number of chains")
-    if run.sampler.walkers not in (None, state["position"].shape[2]):
-        raise ValueError("a resumed run keeps its walkers: leave out walkers= or resume=")
-    if not torch.allclose(state["fingerprint"], run.fingerprint, rtol=1e-5):
-        raise ValueError("resume= holds a run of another model, or on other data")
-    if stats:
-        records = torch.cat([draws[name][..., None].flatten(2) for name in kept], 2)
-        run.restore(state, [records, *(stats[name] for name in Outcome._fields)])
-    else:
-        run.restore(state, [])
+    if (version := int(state.get("version", 1))) != checkpoint.VERSION:
+        raise ValueError(
+            f"resume= holds a sampler state of version {version}, and this release carries on only "
+            f"from version {checkpoint.VERSION}. The result is unharmed: sample again without resume="
+        )
+    if not stats:
+        return checkpoint.restore(sampling, state, None)
+    names = _Labels(structure).names
+    shapes = {names[name]: site.value.shape for name, site in structure.kept.items()}
+    if shapes != {name: part.shape[2:] for name, part in draws.items()}:
+        raise ValueError("resume= holds a run of another model")
+    values = torch.cat([draws[name][..., None].flatten(2) for name in shapes], 2)
+    return checkpoint.restore(sampling, state, (values, Info(*(stats[n] for n in Info._fields))))
 
 
-def _pointwise_groups(run: Run, records: Tensor, labels: "_Labels") -> Groups:
-    try:
-        notes = pointwise(run.target, records.flatten(0, 1))
-    except (Exception, KeyboardInterrupt) as error:  # The draws are worth more than these.
-        warnings.warn(f"the result lacks log likelihoods and predictions: {error!r}", stacklevel=5)
-        return {}
+def _wants_pointwise(sampling: Sampling, outcome: Outcome, draws: Tensor) -> bool:
+    """By default, if they are small, and replaying each draw respects the user's time."""
+    if sampling.sampler.pointwise is not None:
+        return sampling.sampler.pointwise
+    program, count = sampling.program, draws.shape[:2].numel()
+    seconds = 0 if program.maps_walkers else count * program.seconds_per_run
+    has_time = (
+        outcome.ending is not Ending.INTERRUPT and time.monotonic() + seconds < sampling.deadline
+    )
+    return has_time and count * observation_count(sampling.structure) <= MAX_POINTWISE
+
+
+def _pointwise_groups(sampling: Sampling, draws: Tensor, labels: "_Labels") -> Groups:
+    notes = pointwise(sampling.potential, draws.flatten(0, 1))
     groups: Groups = {}
     for (group, name), values in notes.items():
         if group == "counted":
             continue
         leading = () if group == "observed_data" else DRAW_DIMS
-        values = values.unflatten(0, records.shape[:2]) if leading else values[0]
+        values = values.unflatten(0, draws.shape[:2]) if leading else values[0]
         counted = notes["counted", name].any(0)
         if counted.all():
-            array = labels.array(name, values, run.target.survey.observed[name], leading)
+            array = labels.array(name, values, sampling.structure.observed[name], leading)
         else:  # Masked observations are no data. The rest keep their flat positions as labels.
             values = values[:, :, counted] if leading else values[counted]
             array = labels.array(name, values, Site(values, {}, None), leading)
             array[array.dims[len(leading)]] = np.flatnonzero(_numpy(counted))
-        groups.setdefault(group, xr.Dataset())[name] = array
+        groups.setdefault(group, xr.Dataset())[labels.names[name]] = array
     return groups
 
 
 class _Labels:
-    """Names dimensions after plates and grids, and after the site where two would clash."""
+    """Names dimensions after plates and grids, and after the site where two would clash.
 
-    def __init__(self, survey: Survey) -> None:
-        self.reserved = {*survey.kept, *survey.observed, *DRAW_DIMS}
+    :ivar names: Each site's name, in a form that xarray and netCDF can hold.
+    """
+
+    def __init__(self, structure: Structure) -> None:
+        sites, self.names = [*structure.kept, *structure.observed], {}
+        for site in sites:
+            name = _storable(site)
+            while name in (*DRAW_DIMS, *self.names.values()) or (name != site and name in sites):
+                name += "_"
+            self.names[site] = name
+        self.reserved = {*self.names.values(), *DRAW_DIMS}
         self.coords: dict[str, np.ndarray] = {}
 
     def array(
         self, name: str, values: Tensor, site: Site, leading: tuple[str, ...] = DRAW_DIMS
     ) -> xr.DataArray:
-        shape = values.shape[len(leading) :]
+        name, shape = self.names[name], values.shape[len(leading) :]
         axes = [(site.plates.get(i, f"{name}_dim_{i}"), np.arange(n)) for i, n in enumerate(shape)]
         if site.prior and len(shape) == site.value.ndim:
             own = list(zip(site.prior.grid.names, site.prior.grid.coords, strict=True))
@@ -123,6 +152,7 @@ class _Labels:
             axes[-len(own) :] = own
         coords: dict[str, np.ndarray] = {}
         for dim, labels in axes:
+            dim = _storable(dim)
             while dim in self.reserved | coords.keys() or not np.array_equal(
                 self.coords.setdefault(dim, labels), labels
             ):
@@ -132,5 +162,11 @@ class _Labels:
         return xr.DataArray(_numpy(values), coords, (*leading, *coords), attrs=attrs)
 
 
+def _storable(name: Any) -> str:
+    """A slash would stand for a group in a file."""
+    return str(name).replace("/", ".") or "_"
+
+
 def _numpy(tensor: Tensor) -> np.ndarray:
+    tensor = tensor.float() if tensor.dtype is torch.bfloat16 else tensor
     return tensor.contiguous().numpy(force=True)

@@ -6,9 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from pyro_opflow.inference.run import Run
-from pyro_opflow.inference.settings import Sampler
-from pyro_opflow.inference.target import Target
+from pyro_opflow.mcmc.settings import Sampler
+from pyro_opflow.ppl.sampling import Sampling
 from pyro_opflow.seeding import seeded
 from pyro_opflow.verbs.results import Groups, container, groups_of, resume
 
@@ -26,8 +25,8 @@ def sample(
 ) -> Any:
     """Sample the continuous latent sites of ``model(*args, **kwargs)``, written for one draw.
 
-    Sampling goes on until R-hat and ESS pass. If that proves slow, its budget ends, or it is
-    interrupted, it returns the draws so far with a `ConvergenceWarning` that names the site.
+    Sampling goes on until the diagnostics pass. If its budget ends first, or it is interrupted,
+    it returns the draws so far with a `ConvergenceWarning` that names the site.
 
     :return: ArviZ's container. Each latent and deterministic site keeps its name in `posterior`.
     """
@@ -60,8 +59,6 @@ def sample_groups(
     if seed is not None and resumed is not None:
         seed += zlib.crc32(resumed["position"].values.tobytes())
     with seeded(seed):
-        run = Run(Target(model, sampler.temperature), sampler)
-        if sampler.resume is not None:
-            resume(run, sampler.resume)
-        run.complete(progress)
-        return groups_of(run)
+        sampling = Sampling(model, sampler)
+        run = sampling.start() if sampler.resume is None else resume(sampling, sampler.resume)
+        return groups_of(sampling, sampling.finish(run, progress))

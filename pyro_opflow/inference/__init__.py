@@ -1,1 +1,0 @@
-"""The population Langevin sampler, and its bridge to Pyro models."""

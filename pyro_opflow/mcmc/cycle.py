@@ -1,0 +1,132 @@
+"""The default kernel: HMC in a cycle with pCN and jumps, and how each is adapted."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.mcmc.hmc import MAX_STEP, hmc, sgld
+from pyro_opflow.mcmc.jump import Modes, jump
+from pyro_opflow.mcmc.metric import Metric, gaussian_score
+from pyro_opflow.mcmc.pcn import pcn
+from pyro_opflow.mcmc.state import Info, Potential, State
+
+# For each effort: HMC's rate of acceptance, the length of a trajectory, and the most steps in one.
+EFFORTS = (0.7, 1.5, 12), (0.7, 3.0, 24), (0.8, 4.0, 48)
+PCN_ACCEPTANCE, BLOCKED = 0.3, 0.6
+MOVES, MEMORY, TRAIL, JUMPS = 2, 1024, 8, 4
+PCN_MOVES, PCN_COVER = 2, 1.5
+
+
+class Tuning(NamedTuple):
+    """Tensors have a row for each problem. Counts are plain numbers, as a GPU is slow to ask.
+
+    :ivar length: Of a trajectory. It shrinks if most of them end where the density is zero.
+    :ivar memory: Recent positions and gradients, ``(problem, 2, sample, coordinate)``.
+    :ivar trail: Each walker's recent positions, from which `modes` are found.
+    """
+
+    metric: Metric
+    step_size: Tensor
+    length: Tensor
+    window: Tensor
+    memory: Tensor
+    trail: Tensor
+    modes: Modes
+    steps: int = 1
+    redraws: int = 2
+    has_walls: bool = False
+
+
+@dataclass(frozen=True)
+class Cycle:
+    """
+    :param blocks: Coordinates that get a metric of their own, each as ``(block, coordinate)``.
+    :param places: For `pcn`, which makes most of the moves if they are given.
+    :param schedule: The user's step size at each move, in place of the adapted one.
+    :param adjusted: Without it, a scheduled move is one step of SGLD.
+    """
+
+    blocks: Sequence[Tensor] = ()
+    places: Tensor | None = None
+    schedule: Callable[[int], float] | None = None
+    adjusted: bool = True
+
+    def init(self, potential: Potential, state: State) -> Tuning:
+        state, ones = state.with_gradient(potential), torch.ones_like(state.beta)
+        metric = Metric.fit(state.position, state.score, self.blocks)
+        trail, none = state.position[:, :, None][:, :, :0], state.position[:, :0]
+        memory = _remember(none[:, None].expand(-1, 2, -1, -1), state)
+        return Tuning(metric, ones, 4 * ones, ones, memory, trail, Modes(none, none, none))
+
+    def step(
+        self, potential: Potential, state: State, tuning: Tuning, move: int
+    ) -> tuple[State, Info]:
+        if self.schedule and not self.adjusted:
+            size = torch.full_like(tuning.step_size, self.schedule(move))
+            return sgld(potential, state, tuning.metric, size)
+        for _ in range(JUMPS if tuning.modes.centres.shape[1] else 0):
+            state = jump(potential, state, tuning.metric, tuning.modes)[0]
+        if self.places is not None and move % (PCN_MOVES + 1) < PCN_MOVES:
+            state, rate = self._redraw(potential, state, tuning)
+            return state, Info(rate, rate < 0, 0 * rate, state.log_density)
+        size = tuning.step_size.minimum(tuning.length)
+        size = torch.full_like(size, self.schedule(move)) if self.schedule else size
+        return hmc(potential, state, tuning.metric, size, tuning.steps, not self.schedule)[:2]
+
+    def adapt(
+        self, potential: Potential, state: State, tuning: Tuning, effort: int
+    ) -> tuple[State, Tuning]:
+        acceptance, longest, most_steps = EFFORTS[effort]
+        metric, step_size, length, window, memory, trail, modes, *_ = tuning
+        position, gradient = memory.unbind(1)
+        score = state.beta[..., None].to(gradient) * gradient - position
+        if tuning.has_walls and position.shape[1] >= 4 * position.shape[2]:
+            score = gaussian_score(position)
+        metric, has_walls = Metric.fit(position, score, self.blocks), tuning.has_walls
+        for _ in range(MOVES):
+            if self.places is not None:
+                state, rate = self._redraw(potential, state, tuning._replace(window=window))
+                window = _nudge(window, 3 * (rate - PCN_ACCEPTANCE), 0.02, 4.0)
+            steps = _count(length.clamp(max=longest) / step_size, most_steps)
+            state, info, blocked = hmc(potential, state, metric, step_size.minimum(length), steps)
+            surplus = (info.acceptance_rate - acceptance).masked_fill(blocked, 0)
+            step_size = _nudge(step_size, 2 * surplus, 1e-6, MAX_STEP)
+            length = _nudge(length, 3 * (BLOCKED - blocked.double()), 1e-6, 4.0)
+            has_walls |= bool(blocked.double().mean() > BLOCKED / 2)
+            memory = _remember(memory, state)
+            if effort:
+                trail = torch.cat([trail[:, :, 1 - TRAIL :], state.position[:, :, None]], 2)
+        modes = Modes.fit(trail, metric) if trail.shape[2] == TRAIL else modes
+        steps = _count(length.clamp(max=longest) / step_size, most_steps)
+        counts = steps, max(_count(PCN_COVER / window, most_steps), 2), has_walls
+        return state, Tuning(metric, step_size, length, window, memory, trail, modes, *counts)
+
+    def _redraw(self, potential: Potential, state: State, tuning: Tuning) -> tuple[State, Tensor]:
+        assert self.places is not None
+        rates = []
+        for _ in range(tuning.redraws):
+            state, rate = pcn(potential, state, self.places, tuning.window)
+            rates.append(rate)
+        return state, torch.stack(rates).mean(0)
+
+
+def _nudge(setting: Tensor, surplus: Tensor, least: float, most: float) -> Tensor:
+    return (setting * surplus.mean(1, keepdim=True).exp()).clamp(least, most)
+
+
+def _count(wanted: Tensor, most: int) -> int:
+    """One count for all problems."""
+    return min(math.ceil(wanted.median()), most)
+
+
+def _remember(memory: Tensor, state: State) -> Tensor:
+    """Several samples for each coordinate, from a few moves, in bounded memory."""
+    assert state.gradient is not None
+    count, size = state.position.shape[1:]
+    size = min(max(8 * size, 2 * count, 128), MEMORY, 8 * count, max(MEMORY**2 // size, 256))
+    newest = torch.stack([state.position, state.gradient], 1)
+    return torch.cat([memory, newest], 2)[:, :, -size:]

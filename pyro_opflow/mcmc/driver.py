@@ -1,0 +1,251 @@
+"""The one driver: it tempers, tunes and samples until `decide` lets it stop.
+
+A `Run` is immutable, and `advance` makes the next one. So wherever a run is interrupted, the last
+one is whole, and resuming is calling `advance` again.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from pyro_opflow.mcmc import tempering
+from pyro_opflow.mcmc.diagnostics import Diagnostics, diagnose
+from pyro_opflow.mcmc.settings import Sampler
+from pyro_opflow.mcmc.state import Info, Kernel, State
+from pyro_opflow.mcmc.stopping import MAX_EFFORT, Ending, Extend, Restart, Stop, decide
+
+WINDOWS, MAX_WINDOWS, REFITS = 2, 30, 3
+LENGTH, MIN_LENGTH = 12, 4
+
+
+class Target(Protocol):
+    """A `Potential` that also says how it is best sampled.
+
+    :ivar pool: How many prior draws for each walker it can afford to start from.
+    :ivar budget: How many evaluations it can afford once warm-up is over.
+    """
+
+    kernel: Kernel
+    pool: int
+    budget: float
+
+    def __call__(self, position: Tensor, **flags: bool) -> tuple[Tensor, Tensor | None, Tensor]: ...
+
+    def near(self, state: State) -> tuple[Target, State]:
+        """The same density, with gradients that are estimated best near these walkers."""
+
+    def refit(self, state: State) -> tuple[Target, Tensor] | None:
+        """Coordinates that suit these walkers better, if any, and their positions in those."""
+
+    def take(self, problems: Tensor) -> Target:
+        """For the problems of a mask."""
+
+
+class Progress(NamedTuple):
+    """
+    :ivar windows: Of tuning, still to come. `waited` counts those done at this beta.
+    :ivar length: The draws to make before the next diagnostics, one in every `spacing` moves.
+    :ivar spent: Evaluations since warm-up first ended, of which the present draws took `cost`.
+    """
+
+    windows: int = 1
+    waited: int = 0
+    refits: int = REFITS
+    effort: int = 0
+    length: int = LENGTH
+    spacing: int = 1
+    moves: int = 0
+    spent: int = 0
+    cost: int = 0
+
+
+class Run(NamedTuple):
+    """:ivar discarded: The draws before the last restart, in case the next are cut short."""
+
+    target: Target
+    state: State
+    tuning: Any
+    progress: Progress
+    draws: tuple[tuple[Tensor, Info], ...] = ()
+    discarded: tuple[tuple[Tensor, Info], ...] = ()
+
+    @classmethod
+    def of(cls, target: Target, state: State, sampler: Sampler) -> Run:
+        length = max(LENGTH, math.ceil(2 * sampler.ess / state.position.shape[1]))
+        if sampler.steps:
+            length = (sampler.steps - sampler.burn_in) // sampler.thin
+        progress = Progress(WINDOWS, length=length, spacing=sampler.thin)
+        return cls(target, state, target.kernel.init(target, state), progress)
+
+    def paths(self) -> tuple[Tensor, Info]:
+        """The draws' values, ``(problem, walker, draw, value)``, and what their moves did."""
+        return tree_map(lambda *draws: torch.stack(draws, 2), *self.draws)
+
+    def take(self, problems: Tensor) -> Run:
+        """For the problems of a mask, but with the same target."""
+        return tree_map_only(Tensor, lambda field: field[problems], self)
+
+    def update(self, **progress: int) -> Run:
+        return self._replace(progress=self.progress._replace(**progress))
+
+
+class Outcome(NamedTuple):
+    """The end of a run for some `problems`. With too few draws it has no `diagnostics`."""
+
+    problems: Tensor
+    run: Run
+    ending: Ending
+    diagnostics: Diagnostics | None
+    converged: Tensor
+
+
+class OutOfTime(BaseException):
+    """A target raises it to end the run. It is no `Exception`, so that no model catches it."""
+
+
+def drive(
+    run: Run, sampler: Sampler, watch: Callable[[Run, Diagnostics | None], object] = lambda *_: None
+) -> Iterator[Outcome]:
+    """Sample, and yield each problem as it converges or is given up."""
+    active, figures = torch.arange(len(run.state.beta), device=run.state.beta.device), None
+    try:
+        while True:
+            while _is_warming_up(run) or len(run.draws) < run.progress.length:
+                watch(run := advance(run, sampler), figures)
+            figures, passed = _judge(run, sampler)
+            if passed.all() or sampler.steps:
+                break
+            if passed.any():
+                yield _outcome(active[passed], run.take(passed), sampler, _take(figures, passed))
+                active, figures, run = active[~passed], _take(figures, ~passed), run.take(~passed)
+                run = run._replace(target=run.target.take(~passed))
+            _, _, _, effort, *_, spent, cost = run.progress
+            affordable = (run.target.budget - spent) / max(cost, 1)
+            action = decide(figures.shortfalls(sampler.ess, sampler.chains), effort, affordable)
+            if isinstance(action, Stop):
+                yield _outcome(active, run, sampler, figures, action.ending)
+                return
+            run = _carry_on(run, action, figures)
+    except (OutOfTime, KeyboardInterrupt) as reason:
+        ending = Ending.TIME if isinstance(reason, OutOfTime) else Ending.INTERRUPT
+        run = run._replace(draws=max(run.draws, run.discarded, key=len))
+        figures = _judge(run, sampler)[0] if len(run.draws) >= MIN_LENGTH else None
+        yield _outcome(active, run, sampler, figures, ending)
+    else:
+        yield _outcome(active, run, sampler, figures, Ending.STEPS if sampler.steps else None)
+
+
+def advance(run: Run, sampler: Sampler) -> Run:
+    """One window of warm-up, or one draw."""
+    target, state, tuning, progress, *_ = run
+    if not _is_warming_up(run):
+        count = progress.spacing + max(sampler.burn_in - progress.moves, 0)
+        counted = _Counted(target)
+        for move in range(progress.moves, progress.moves + count):
+            state, info = target.kernel.step(counted, state, tuning, move)
+        run = run._replace(state=state, draws=(*run.draws, (state.values, info)))
+        spent, cost = progress.spent + counted.calls, progress.cost + counted.calls
+        return run.update(moves=progress.moves + count, spent=spent, cost=cost)
+    if progress.windows:
+        target, before = target.near(state)
+        state, tuning = target.kernel.adapt(target, before, tuning, progress.effort)
+        waited, windows = progress.waited + 1, progress.windows - 1
+        if not windows and waited < MAX_WINDOWS and _is_unsettled(before, state):
+            windows = 1
+        run = run._replace(target=target, state=state, tuning=tuning)
+        return run.update(windows=windows, waited=waited)
+    if (state.beta < 1).any():
+        state = tempering.temper(state, sampler.chains)
+        windows = 1 if (state.beta < 1).any() else WINDOWS
+        return run._replace(state=state).update(windows=windows, waited=0)
+    if not (refitted := target.refit(state)):
+        return run.update(refits=0)
+    target, state = refitted[0], State.at(*refitted, state.beta)
+    run = run._replace(target=target, state=state, tuning=target.kernel.init(target, state))
+    return run.update(windows=_windows(progress.effort), waited=0, refits=progress.refits - 1)
+
+
+def _is_warming_up(run: Run) -> bool:
+    return bool(run.progress.windows or run.progress.refits)
+
+
+def _is_unsettled(before: State, after: State) -> bool:
+    """Whether few walkers moved; or, once beta is 1, their log density rose or fell as one."""
+    moved = (before.position != after.position).any(-1).double().mean(1)
+    change = (after.log_density - before.log_density).clamp(-1e30, 1e30)
+    drifts = change.mean(1).abs() > 3 * change.std(1) / change.shape[1] ** 0.5
+    return bool(((moved < 0.4) | drifts & (after.beta[:, 0] == 1)).double().mean() >= 0.5)
+
+
+def _windows(effort: int) -> int:
+    return WINDOWS * (1 + 2 * effort)
+
+
+def _judge(run: Run, sampler: Sampler) -> tuple[Diagnostics, Tensor]:
+    values, info = run.paths()
+    figures = diagnose(values, info.diverging, sampler.chains)
+    return figures, _passes(figures, sampler)
+
+
+def _passes(figures: Diagnostics, sampler: Sampler) -> Tensor:
+    return (figures.shortfalls(sampler.ess, sampler.chains).worst <= 1).all(1)
+
+
+def _carry_on(run: Run, action: Restart | Extend, figures: Diagnostics) -> Run:
+    draws, progress = run.draws, run.progress
+    if isinstance(action, Restart):
+        effort = min(progress.effort + 1, MAX_EFFORT)
+        spacing = progress.spacing * round(action.growth**0.5) ** 1
+        run = run._replace(draws=(), discarded=draws)
+        return run.update(
+            windows=_windows(effort), waited=0, refits=2, effort=effort, spacing=spacing, cost=0
+        )
+    length, spacing = math.ceil(action.growth * len(draws)), progress.spacing
+    repetitive = 4 * figures.ess.amin(1).median() < len(draws) * run.state.position.shape[1]
+    kept = draws[action.burn * min((length - len(draws)) // 4, len(draws)) :]
+    cost = progress.cost * len(kept) // len(draws)
+    if repetitive and length > 3 * LENGTH:
+        kept, length, spacing = kept[::-2][::-1], math.ceil(length / 2), 2 * spacing
+    return run._replace(draws=kept, discarded=()).update(length=length, spacing=spacing, cost=cost)
+
+
+def _outcome(
+    problems: Tensor,
+    run: Run,
+    sampler: Sampler,
+    figures: Diagnostics | None,
+    ending: Ending | None = None,
+) -> Outcome:
+    if figures is None:
+        return Outcome(problems, run, ending or Ending.STEPS, None, problems < 0)
+    converged = _passes(figures, sampler) & ~figures.undefined.any(1)
+    ending = ending or (Ending.CONVERGENCE if converged.all() else Ending.FLAW)
+    # Walkers that do not mix are sorted into the chains, so that anyone's R-hat shows it.
+    stuck = (figures.shortfalls(sampler.ess, sampler.chains).mixing > 1).any(1, keepdim=True)
+    if stuck.any():
+        order = torch.where(stuck, figures.order, figures.order.sort().values)
+        rows = torch.arange(len(order), device=order.device)[:, None]
+        draws = tree_map(lambda field: field[rows, order], run.draws)
+        run = run._replace(state=run.state.select(order), draws=draws)
+    return Outcome(problems, run, ending, figures, converged)
+
+
+def _take(figures: Diagnostics, problems: Tensor) -> Diagnostics:
+    return Diagnostics(*(figure[problems] for figure in figures))
+
+
+@dataclass
+class _Counted:
+    target: Target
+    calls: int = 0
+
+    def __call__(self, position: Tensor, **flags: bool) -> tuple[Tensor, Tensor | None, Tensor]:
+        self.calls += 1
+        return self.target(position, **flags)

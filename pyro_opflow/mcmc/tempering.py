@@ -1,0 +1,93 @@
+"""From the prior to the posterior, by sequential Monte Carlo.
+
+Walkers are resampled within their chains, which therefore stay independent.
+"""
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.mcmc.state import Potential, State
+
+GROWTH = 1.5  # The least factor by which beta rises.
+SEARCH = 20  # How many times the pool may be drawn in search of points with any density.
+
+
+class NoStart(ValueError):
+    """No point was found where the density is finite."""
+
+
+def start(potential: Potential, like: Tensor, chains: int, pool: int) -> State:
+    """Walkers, shaped `like`, chosen from up to `pool` times as many draws of the prior."""
+    ones = like.new_ones(len(like), 1, dtype=torch.float64)
+    positions, fits, size = [], [], like.shape[1] // chains
+    for count in range(1, SEARCH * pool + 1):
+        position = torch.randn_like(like) if 2 * count <= SEARCH * pool else _extreme(like)
+        fit = State.at(potential, position, ones, gradient=False).log_likelihood
+        # Points of no density are dropped, so that a long search takes no memory.
+        useful = fit.isfinite().any(0)
+        positions.append(position[:, useful])
+        fits.append(fit[:, useful])
+        fit = torch.cat(fits, 1)
+        found = int(fit.isfinite().sum(1).min())
+        enough = count >= pool and (found >= size or 2 * count >= SEARCH * pool)
+        if found and (enough or (_effective(fit) >= like.shape[1] / 2).all()):
+            break
+    else:
+        raise NoStart
+    position = torch.cat(positions, 1)
+    order = torch.arange(chains * -(-fit.shape[1] // chains), device=fit.device) % fit.shape[1]
+    order = order.view(-1, chains).T.flatten()  # Dealt to the chains in turn.
+    if not fit[:, order].unflatten(1, (chains, -1)).isfinite().any(-1).all():
+        order, chains = order.unique(), 1
+    beta = next_increment(fit[:, order], ones, chains, min(0.5, like.shape[1] / 2 / found))
+    chosen = order[resample(beta * fit[:, order], chains, like.shape[1])]
+    return State.at(potential, position.take_along_dim(chosen[..., None], 1), beta)
+
+
+def temper(state: State, chains: int) -> State:
+    """Raise beta, and resample.
+
+    With thousands of readings, steps that keep half the walkers would be too many. Beta then rises
+    further than the weights allow for, and the kernel's moves make up the rest.
+    """
+    room = 1 - state.beta
+    careful = next_increment(state.log_likelihood, room, chains, 0.5)
+    rise = careful.maximum((GROWTH - 1) * state.beta)
+    chosen = resample(careful * state.log_likelihood, chains, state.position.shape[1])
+    return state.select(chosen)._replace(beta=torch.where(rise < room, state.beta + rise, 1.0))
+
+
+def next_increment(log_likelihood: Tensor, room: Tensor, chains: int, share: float) -> Tensor:
+    """The largest rise of beta, up to `room`, that keeps a `share` of the walkers effective."""
+    aim = share * log_likelihood.isfinite().sum(1, keepdim=True)
+
+    def is_enough(log_share: Tensor) -> Tensor:
+        log_weights = (room * log_share.exp() * log_likelihood).unflatten(1, (chains, -1))
+        return _effective(log_weights).sum(1, keepdim=True) >= aim
+
+    low, high = torch.full_like(room, -80.0), torch.zeros_like(room)
+    whole = is_enough(high)
+    for _ in range(14):
+        fine = is_enough(middle := (low + high) / 2)
+        low, high = torch.where(fine, middle, low), torch.where(fine, high, middle)
+    return torch.where(whole, room, room * low.exp())
+
+
+def resample(log_weights: Tensor, chains: int, count: int) -> Tensor:
+    """The indices of `count` walkers, drawn systematically within each chain."""
+    ends = log_weights.unflatten(1, (chains, -1)).softmax(-1).cumsum(-1)
+    size, each = ends.shape[-1], count // chains
+    marks = (torch.arange(each).to(ends) + torch.rand_like(ends[..., :1])) / each
+    chosen = torch.searchsorted(ends, marks * ends[..., -1:], right=True).clamp(max=size - 1)
+    return (chosen + size * torch.arange(chains).to(chosen)[:, None]).flatten(1)
+
+
+def _effective(log_weights: Tensor) -> Tensor:
+    return (1 / log_weights.softmax(-1).square().sum(-1)).nan_to_num(0)
+
+
+def _extreme(like: Tensor) -> Tensor:
+    """Points far in or far out, and in few coordinates. They meet constraints that draws do not."""
+    share, scale = torch.rand_like(like[..., :1].expand(2, -1, -1, -1))
+    kept = torch.rand_like(like) < like.shape[-1] ** -share
+    return torch.randn_like(like) * kept * 10 ** (2 * scale - 1)

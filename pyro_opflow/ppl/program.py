@@ -1,0 +1,204 @@
+"""A model that was written for one draw, run for many walkers at once."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_map
+
+from pyro_opflow.devices import capacity
+from pyro_opflow.distributions.matern import MaternGP
+from pyro_opflow.distributions.opflow import PairedOpFlow
+from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.domain.interpolation import is_mapped
+from pyro_opflow.flow.transform import OpFlowTransform
+from pyro_opflow.ppl.handlers import Batch, LogJoint, Point, Replay
+from pyro_opflow.ppl.minibatches import partition
+from pyro_opflow.ppl.scoring import innermost
+from pyro_opflow.ppl.structure import ModelError, is_failure, replaying
+from pyro_opflow.ppl.tracing import MAX_RUNS, trace
+from pyro_opflow.seeding import seeded
+
+WORK_PER_CALL = 12_000_000  # Numbers held for the backward pass at one time.
+FEW = 16  # Fewer walkers at a time are slow enough to be worth four times the memory.
+
+Evaluation = tuple[Tensor, Tensor | None, Tensor]
+
+
+class Program:
+    """It runs under `torch.vmap` where the model allows that, and else one walker at a time.
+
+    :param poll: Called before each run of the model.
+    :ivar probe: One position, the same in every run, at which the model works if it ever does.
+    :ivar flows: The function priors that depend on no latent. They are run outside the model.
+    :ivar batches: All the readings: stacks of minibatches, each with its share.
+    """
+
+    def __init__(self, model: Callable[[], Any], poll: Callable[[], object] = lambda: None) -> None:
+        self.model, self.structure, self.poll = model, trace(model), poll
+        self.flows: dict[str, OpFlowTransform] = {}
+        self.batches = list(partition(self.structure))
+        self.one_batch = tree_map(lambda stack: stack[:1], self.batches[0][1])
+        self.loop_reason, self.maps_walkers, self.maps_batches = "", False, False
+        with seeded(0), replaying():
+            self._find_probe()
+            self._try_vmap()
+
+    def point(self, position: Tensor) -> Point:
+        return Point(
+            {n: latent.part(position) for n, latent in self.structure.latents.items()}, {}, {}
+        )
+
+    def run(
+        self, handler: Callable[..., Replay], read: Callable, point: Any, batches: Batch
+    ) -> Any:
+        """What `read` takes from the handler at each walker's point.
+
+        With a stack of `batches` it must be a total, which is averaged, and then other things.
+        """
+
+        def one(point: Any, batch: Batch) -> Any:
+            self.poll()
+            with handler(self.structure, point, batch) as done:
+                self.model()
+            return read(done)
+
+        def walkers(batch: Batch) -> Any:
+            return mapped(partial(one, batch=batch), self.maps_walkers)(point)
+
+        if not batches:
+            return walkers({})
+        is_stack = len(next(iter(batches.values()))[0]) > 1
+        total, others = mapped(walkers, self.maps_batches and is_stack)(batches)
+        return total.mean(0), others[0]
+
+    def differentiate(
+        self,
+        function: Callable[[Tensor, slice, Batch], tuple[Tensor, Tensor]],
+        x: Tensor,
+        work: int,
+        gradient: bool = True,
+        batches: list[tuple[float, Batch]] | None = None,
+    ) -> Evaluation:
+        """A total for each row of `x`, its gradient, and other values; NaN where the model fails.
+
+        :param function: Of some of the rows, which rows they are, and a stack of minibatches.
+        :param work: The numbers that one row's gradient needs kept.
+        :param batches: By default, all the readings.
+        """
+        totals, slopes = 0, 0
+        for share, stack in batches or self.batches:
+            room = capacity(x.device) * WORK_PER_CALL * (1 if gradient else 4)
+            fitting = room / work / max([1, *(len(index) for index, _ in stack.values())])
+            width = max(1, int(max(fitting, min(4 * fitting, FEW)))) if self.maps_walkers else 1
+            with replaying():
+                parts = [
+                    part
+                    for start in range(0, len(x), width)
+                    for part in self._rows(
+                        function, x, slice(start, min(start + width, len(x))), stack, gradient
+                    )
+                ]
+            blank = next(
+                (part[2][:1] * torch.nan for part in parts if part), x.new_full((1, 1), torch.nan)
+            )
+            failed = (
+                x.new_full((1,), torch.nan).double(),
+                x[:1] * torch.nan if gradient else x[:1, :0],
+                blank,
+            )
+            total, slope, others = map(
+                torch.cat, zip(*(part or failed for part in parts), strict=True)
+            )
+            totals, slopes = totals + share * total, slopes + share * slope  # type: ignore[assignment]
+        return totals, slopes if gradient else None, others  # type: ignore[return-value]
+
+    def _rows(
+        self, function: Callable, x: Tensor, rows: slice, stack: Batch, gradient: bool
+    ) -> list:
+        leaf = x[rows].detach().requires_grad_(gradient)
+        if not self.maps_walkers and not leaf.isfinite().all():
+            return [None]
+        try:
+            total, others = function(leaf, rows, stack)
+            slope = leaf[:, :0]
+            if gradient:
+                slope = torch.autograd.grad(total.sum() + 0 * leaf[:, :0].sum(), leaf)[0]
+            return [(total.detach(), slope.detach(), others.detach())]
+        except Exception as error:
+            if not is_failure(error):
+                raise
+        if len(leaf) == 1:
+            return [None]
+        middle = rows.start + len(leaf) // 2  # Spare the walkers that did not cause it.
+        halves = slice(rows.start, middle), slice(middle, rows.stop)
+        return [part for half in halves for part in self._rows(function, x, half, stack, gradient)]
+
+    def _total(self, handler: type[LogJoint], leaf: Tensor, _: Any, stack: Batch) -> Any:
+        def read(joint: LogJoint) -> tuple[Tensor, Tensor]:
+            return joint.total, torch.cat([term.sum()[None].to(leaf) for _, term in joint.terms])
+
+        return self.run(partial(handler, designs={}), read, self.point(leaf), stack)
+
+    def _find_probe(self) -> None:
+        def evaluate() -> Evaluation:
+            function = partial(self._total, LogJoint)
+            return self.differentiate(function, self.probe, 1, False, [(1.0, self.one_batch)])
+
+        for _ in range(MAX_RUNS):
+            self.probe, began = self.structure.white(1), time.monotonic()
+            if not (first := evaluate())[0].isnan():
+                break
+        self.seconds_per_run = time.monotonic() - began
+        if not all(torch.allclose(first[2], evaluate()[2], 1e-5, 0, True) for _ in range(2)):
+            raise ModelError(
+                "the model's density is random: it differs between two runs at one point. Draw "
+                "with pyro.sample, and subsample with plate(..., subsample_size=...)"
+            )
+
+    def _try_vmap(self) -> None:
+        flows = {}
+
+        class Fixed(LogJoint):
+            def latent(self, msg: Any) -> Tensor:
+                name, prior = msg["name"], innermost(msg["fn"])
+                if isinstance(prior, FunctionPrior) and not isinstance(prior, PairedOpFlow):
+                    value = prior.from_white(torch.zeros_like(self.structure.latents[name].like))
+                    if not is_mapped(value) and not (
+                        isinstance(prior, MaternGP) and prior.parameter_shape
+                    ):
+                        flows[name] = prior.flow
+                        self.point.held[name] = value + 0 * self.point.noise[name]
+                        self.add(name, 0 * self.point.noise[name])
+                return super().latent(msg)
+
+        stack = tree_map(lambda batch: torch.cat([batch, batch]), self.one_batch)
+        for flag in ("maps_walkers", "maps_batches")[: 1 + bool(stack)]:
+            setattr(self, flag, True)
+            try:
+                leaf = self.probe.repeat(2, 1).requires_grad_()
+                torch.autograd.grad(
+                    self._total(Fixed, leaf, None, stack)[0].sum(), leaf, allow_unused=True
+                )
+            except Exception as error:
+                setattr(self, flag, False)
+                if not self.maps_walkers:
+                    self.loop_reason = f"{type(error).__name__}: {error}".split(". ")[0]
+        # A model that branches may choose its prior by a latent value.
+        self.flows = flows if self.maps_walkers else {}
+
+
+def mapped(function: Callable, vectorised: bool, **options: Any) -> Callable:
+    """`function` over the first dimension of its arguments, by `torch.vmap` or by a loop."""
+    if vectorised:
+        return torch.vmap(function, **options)
+
+    def loop(*args: Any) -> Any:
+        leaves, structure = tree_flatten(args)
+        rows = [function(*structure.unflatten(row)) for row in zip(*leaves, strict=True)]
+        return tree_map(lambda *column: torch.stack(column), *rows)
+
+    return loop

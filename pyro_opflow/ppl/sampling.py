@@ -1,0 +1,103 @@
+"""Sampling one model: from its start or a saved state, to an outcome and its warnings."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyro_opflow.mcmc import tempering
+from pyro_opflow.mcmc.diagnostics import Diagnostics
+from pyro_opflow.mcmc.driver import Outcome, OutOfTime, Run, drive
+from pyro_opflow.mcmc.gibbs import Entangled
+from pyro_opflow.mcmc.settings import Sampler
+from pyro_opflow.mcmc.state import State
+from pyro_opflow.mcmc.stopping import Ending
+from pyro_opflow.ppl import advice, transports
+from pyro_opflow.ppl.mode import find_mode
+from pyro_opflow.ppl.potential import ModelPotential
+from pyro_opflow.ppl.program import Program
+from pyro_opflow.ppl.structure import ModelError
+from pyro_opflow.ppl.target import ModelTarget, walkers_per_chain
+
+
+class Sampling:
+    """A model with its settings. Their time budget runs from here."""
+
+    def __init__(self, model: Callable[[], Any], sampler: Sampler) -> None:
+        self.sampler, self.deadline = sampler, time.monotonic() + (sampler.seconds or math.inf)
+        self.program = Program(model)
+        self.structure = self.program.structure
+        self.potential = ModelPotential(self.program, sampler.temperature)
+
+    def start(self, values: dict[str, Tensor] | None = None, by_element: bool = True) -> Run:
+        """From the prior, or with all walkers at the mode or at unconstrained `values`."""
+        potential, sampler = self.potential, self.sampler
+        walkers = sampler.chains * walkers_per_chain(potential, sampler)
+        is_placed = values is not None or sampler.start == "map"
+        if sampler.precondition and not is_placed:
+            potential = transports.from_the_start(potential, walkers)
+            walkers = min(walkers, sampler.chains * walkers_per_chain(potential, sampler))
+        target = ModelTarget.of(potential, sampler, walkers, by_element)
+        like = self.structure.white(1, walkers)
+        ones = like.new_ones(1, 1, dtype=torch.float64)
+        if is_placed:
+            position = find_mode(potential)[0] if values is None else potential.locate(values)
+            state = State.at(target, position.expand_as(like).clone(), ones, gradient=False)
+            if not state.log_likelihood.isfinite().all():
+                raise ModelError("the model has no finite log density at initial_params")
+        else:
+            try:
+                state = tempering.start(target, like, sampler.chains, target.pool)
+            except tempering.NoStart:
+                raise ModelError(advice.no_start(potential)) from None
+        if not sampler.precondition:
+            return Run.of(target, state._replace(beta=ones), sampler).update(windows=0, refits=0)
+        return Run.of(*target.near(state), sampler)
+
+    def finish(self, run: Run, progress: bool = False) -> Outcome:
+        """Sample, and warn of what falls short. An interrupt keeps the draws made so far."""
+        layout = "{desc}{n_fmt} steps [{elapsed}{postfix}]"
+        with tqdm(disable=not progress, bar_format=layout) as bar:
+
+            def watch(run: Run, figures: Diagnostics | None) -> None:
+                bar.set_description("sampling" if run.draws else "warm-up", refresh=False)
+                if figures and progress:
+                    bar.set_postfix_str(
+                        f"R-hat {figures.rhat.max():.3f}, ESS {figures.ess.min():.0f}", False
+                    )
+                bar.update()
+
+            if self.program.loop_reason and progress:
+                bar.write(f"One walker at a time, as vmap raised {self.program.loop_reason}")
+            try:
+                outcome = self._drive(run, watch)
+            except Entangled:
+                outcome = self._drive(self.start(by_element=False), watch)
+        if outcome.ending is Ending.INTERRUPT and not outcome.run.draws:
+            raise KeyboardInterrupt
+        advice.warn(outcome, self.sampler)
+        return outcome
+
+    def finish_or_raise(self, run: Run) -> Outcome:
+        """For callers that cannot hand a partial result to the user."""
+        outcome = self.finish(run)
+        if outcome.ending is Ending.INTERRUPT:
+            raise KeyboardInterrupt
+        if outcome.diagnostics is None:
+            raise TimeoutError("the time budget ended during warm-up: raise Sampler(seconds=...)")
+        return outcome
+
+    def _drive(self, run: Run, watch: Callable) -> Outcome:
+        def poll() -> None:
+            if time.monotonic() > self.deadline:
+                raise OutOfTime
+
+        self.program.poll = poll
+        try:
+            return next(drive(run, self.sampler, watch))
+        finally:
+            self.program.poll = lambda: None

@@ -1,0 +1,142 @@
+"""The log density of one site, made safe to evaluate with validation off."""
+
+import copy
+from contextlib import suppress
+from functools import reduce
+from typing import Any
+
+import torch
+from pyro.distributions import MaskedDistribution, NanMaskedNormal, Normal, constraints
+from pyro.distributions.torch_distribution import ExpandedDistribution
+from pyro.distributions.util import scale_and_mask
+from torch import Tensor
+from torch.distributions import Distribution, Independent, MixtureSameFamily, transform_to
+from torch.distributions.utils import lazy_property
+
+from pyro_opflow.devices import send
+from pyro_opflow.domain.interpolation import is_mapped
+
+# The first make the density NaN by themselves, and the others a factorisation fail.
+UNCHECKED = constraints.real, constraints.positive_definite, constraints.positive_semidefinite
+PARTS = "base_dist", "_component_distribution", "_mixture_distribution"
+
+
+def innermost(fn: Distribution) -> Distribution:
+    """`fn` without what `mask`, `to_event` and `expand` wrapped around it."""
+    while isinstance(fn, MaskedDistribution | Independent | ExpandedDistribution):
+        fn = fn.base_dist
+    return fn
+
+
+def is_masked(fn: Distribution) -> bool:
+    wrapped = fn is not innermost(fn)
+    return isinstance(fn, MaskedDistribution) or (wrapped and is_masked(fn.base_dist))  # type: ignore[attr-defined]
+
+
+def unmasked(fn: Distribution, mask: Tensor | bool | None) -> Tensor:
+    """Which terms of ``fn.log_prob`` count, given the site's `mask` and the distribution's."""
+    counted = torch.as_tensor(True if mask is None else mask)
+    return (
+        unmasked(fn.base_dist, counted & fn._mask)
+        if isinstance(fn, MaskedDistribution)
+        else counted
+    )
+
+
+def support_of(fn: Distribution) -> constraints.Constraint:
+    """A mixture has its components' support, and a likelihood that declares none has the reals."""
+    if isinstance(fn, Independent):
+        return constraints.independent(support_of(fn.base_dist), fn.reinterpreted_batch_ndims)
+    if isinstance(fn, MaskedDistribution | ExpandedDistribution):
+        return support_of(fn.base_dist)
+    try:
+        support = fn.support or constraints.real
+    except NotImplementedError:
+        return constraints.real
+    if not isinstance(fn, MixtureSameFamily):
+        return support
+    support = support_of(fn.component_distribution)
+    # Bounds that differ between components are left to the density.
+    varied = any(isinstance(bound, Tensor) for bound in vars(support).values())
+    return constraints.real if varied and not support.is_discrete else support
+
+
+def on_device(thing: Any, device: torch.device) -> Any:
+    """A copy of a distribution with its tensors on `device`."""
+    if isinstance(thing, Tensor):
+        return send(thing, device)
+    if isinstance(thing, list):
+        return [on_device(part, device) for part in thing]
+    if isinstance(thing, Distribution | torch.distributions.Transform | constraints.Constraint):
+        thing = copy.copy(thing)
+        vars(thing).update({name: on_device(part, device) for name, part in vars(thing).items()})
+    return thing
+
+
+def score(fn: Distribution, value: Tensor, masked: bool = False) -> Tensor:
+    """``fn.log_prob(value)``, but -inf outside the support and NaN for an invalid parameter.
+
+    :param masked: Whether a mask may hide missing values. They are NaN in the result, and spoil
+        no gradient.
+    """
+    if type(fn) is NanMaskedNormal:  # Its own indexing does not run under vmap.
+        fn = Normal(fn.loc, fn.scale).mask(~value.isnan())
+    if isinstance(fn, MaskedDistribution):
+        if fn._mask is False:
+            return fn.log_prob(value)
+        return scale_and_mask(score(fn.base_dist, value, True), mask=fn._mask)
+    if isinstance(fn, Independent) and fn.reinterpreted_batch_ndims:
+        return score(fn.base_dist, value, masked).flatten(-fn.reinterpreted_batch_ndims).sum(-1)
+    support, checks = support_of(fn), _checks(fn)
+    if masked:
+        gaps, filler = value.isnan(), torch.zeros_like(value)
+        filler = filler if support.is_discrete else transform_to(support)(filler).detach()
+        value = torch.where(gaps, filler, value)
+        checks.append(~(gaps.flatten(-len(fn.event_shape)).any(-1) if fn.event_shape else gaps))
+    log_prob = fn.log_prob(value)
+    if _needs_check(support):
+        inside = _check(support, value) | (value.isnan() if not fn.event_shape else False)
+        log_prob = _unless([_reduced(inside, log_prob.ndim)], log_prob, -torch.inf)
+    return _unless(checks, log_prob, torch.nan)
+
+
+def _checks(fn: Distribution) -> list[Tensor]:
+    """Whether each parameter is valid, in shapes that broadcast against the batch."""
+    checks = []
+    with suppress(NotImplementedError):
+        for name, rule in fn.arg_constraints.items():
+            is_lazy = name not in vars(fn) and isinstance(
+                getattr(type(fn), name, None), lazy_property
+            )
+            if _needs_check(rule) and not is_lazy and torch.is_tensor(getattr(fn, name, None)):
+                checks.append(_check(rule, getattr(fn, name)))
+    for part in filter(None, map(vars(fn).get, PARTS)):
+        checks += [ok & ok.new_ones(part.batch_shape) for ok in _checks(part)]
+    return [_reduced(ok, len(fn.batch_shape)) for ok in checks]
+
+
+def _needs_check(rule: Any) -> bool:
+    return (
+        not constraints.is_dependent(rule)
+        and getattr(rule, "base_constraint", rule) not in UNCHECKED
+    )
+
+
+def _check(rule: Any, value: Tensor) -> Tensor:
+    if rule is constraints.simplex:  # Torch's own tolerance is within a long sum's rounding.
+        return (value >= 0).all(-1) & ((value.sum(-1) - 1).abs() < 1e-4)
+    return rule.check(value)
+
+
+def _reduced(ok: Tensor, ndim: int) -> Tensor:
+    return ok.flatten(ndim).all(-1) if ok.ndim > ndim else ok
+
+
+def _unless(checks: list[Tensor], log_prob: Tensor, otherwise: float) -> Tensor:
+    # A constant check that passes need cost nothing, but a GPU would have to stop to say so.
+    checks = [
+        ok.to(log_prob.device) for ok in checks if is_mapped(ok) or not (ok.is_cpu and ok.all())
+    ]
+    return (
+        torch.where(reduce(torch.logical_and, checks), log_prob, otherwise) if checks else log_prob
+    )
