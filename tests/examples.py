@@ -9,10 +9,11 @@ from scipy.spatial.distance import cdist
 
 import pyro_opflow as opflow
 from pyro_opflow.distributions import matern as matern_module
-from pyro_opflow.flow import guide
+from pyro_opflow.ppl import regressions, transports
 from pyro_opflow.training import standard
 from pyro_opflow.training.levels import Course
 from pyro_opflow.training.loop import Trainer
+from pyro_opflow.transport import fitting, flow
 
 HOURS = opflow.Grid((12,), bounds=[(0, 11)], names=["hour"])
 X, Y, NOISE = torch.tensor([1.0, 4.5, 9.0]), torch.tensor([0.5, 1.4, -0.3]), 0.3
@@ -88,7 +89,8 @@ def randomise(monkeypatch):
 def make_sparse(monkeypatch, head):
     """Small grids are treated as large ones, of which `head` values are dense."""
     monkeypatch.setattr(standard, "DENSE_HEAD", head)
-    monkeypatch.setattr(guide, "MAX_HEAD", head)
+    for module in flow, fitting, transports, regressions:
+        monkeypatch.setattr(module, "MAX_HEAD", head)
     monkeypatch.setattr(matern_module, "DENSE_HEAD", head)
     monkeypatch.setattr(matern_module, "MAX_DENSE", head)
 
