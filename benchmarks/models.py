@@ -1,6 +1,7 @@
 """Time demanding models, and compare each with its true posterior.
 
 python benchmarks/models.py [million] [solver] [subjects] [learned_subjects] [calibration]
+                            [hierarchy]
 """
 
 import warnings
@@ -135,5 +136,20 @@ def calibration():
     print(timed("calibration", opflow.calibrate, *model, **options, **QUIET))
 
 
+def hierarchy(count=10):
+    """Calibration of a centred hierarchy. Its priors span both weak data and strong."""
+
+    def model():
+        mean = pyro.sample("mean", dist.Normal(0.0, 5.0))
+        spread = pyro.sample("spread", dist.HalfCauchy(1.0))
+        noise = pyro.sample("noise", dist.LogNormal(0.0, 1.5))
+        with pyro.plate("group", count):
+            effect = pyro.sample("effect", dist.Normal(mean, spread))
+            with pyro.plate("reading", 3):
+                pyro.sample("y", dist.Normal(effect, noise), obs=torch.zeros(3, count))
+
+    print(timed("hierarchy", opflow.calibrate, model, simulations=200, **QUIET))
+
+
 if __name__ == "__main__":
-    main(million, solver, subjects, learned_subjects, calibration)
+    main(million, solver, subjects, learned_subjects, calibration, hierarchy)

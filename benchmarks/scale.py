@@ -13,7 +13,8 @@ from timing import DEVICE, QUIET, main, timed
 from torch.profiler import ProfilerActivity, profile
 
 import pyro_opflow as opflow
-from pyro_opflow.inference.target import Target
+from pyro_opflow.ppl.potential import ModelPotential
+from pyro_opflow.ppl.program import Program
 from pyro_opflow.training import levels
 
 
@@ -85,8 +86,8 @@ def step_costs(shape, examples, readings):
     def model():
         pyro.sample("y", dist.Normal(prior.at(pyro.sample("u", prior), x), 1.0), obs=x[:, 0])
 
-    target = Target(model)
-    return costs | {"sampling": cost(lambda: target(target.white(1, 32)))}
+    potential = ModelPotential(Program(model))
+    return costs | {"sampling": cost(lambda: potential(potential.structure.white(1, 32)))}
 
 
 def growth():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_opflow.mcmc.hmc import MAX_STEP, hmc, sgld
+from pyro_opflow.mcmc.hmc import hmc, sgld
 from pyro_opflow.mcmc.jump import Modes, jump
 from pyro_opflow.mcmc.metric import Metric, gaussian_score
 from pyro_opflow.mcmc.pcn import pcn
@@ -16,6 +16,7 @@ from pyro_opflow.mcmc.state import Info, Potential, State
 
 # For each effort: HMC's rate of acceptance, the length of a trajectory, and the most steps in one.
 EFFORTS = (0.7, 1.5, 12), (0.7, 3.0, 24), (0.8, 4.0, 48)
+MAX_STEP = 0.8  # A longer one may suit most walkers, and yet strand those of a minor mode.
 PCN_ACCEPTANCE, BLOCKED = 0.3, 0.6
 MOVES, MEMORY, TRAIL, JUMPS = 2, 1024, 8, 4
 PCN_MOVES, PCN_COVER = 2, 1.5
@@ -60,7 +61,9 @@ class Cycle:
         metric = Metric.fit(state.position, state.score, self.blocks)
         trail, none = state.position[:, :, None][:, :, :0], state.position[:, :0]
         memory = _remember(none[:, None].expand(-1, 2, -1, -1), state)
-        return Tuning(metric, ones, 4 * ones, ones, memory, trail, Modes(none, none, none))
+        return Tuning(
+            metric, MAX_STEP * ones, 4 * ones, ones, memory, trail, Modes(none, none, none)
+        )
 
     def step(
         self, potential: Potential, state: State, tuning: Tuning, move: int

@@ -90,14 +90,15 @@ def diagnose(draws: Tensor, diverging: Tensor, chains: int) -> Diagnostics:
         _figures(part.movedim(-1, 1).contiguous(), diverging, chains, limit)
         for part in draws.split(width, -1)
     ]
-    rhat, ess, between, *others, still, means = (torch.cat(f, 1) for f in zip(*parts, strict=True))
+    figures = (torch.cat(figure, 1) for figure in zip(*parts, strict=True))
+    rhat, ess, between, drift, bunching, undefined, still, means = figures
     stride = -(-count // SEARCHED)
     share, heaviest, places = _slowest_direction(_tame(draws[..., ::stride].movedim(-1, 1)))
     own, worst = between.max(1, keepdim=True)
     places = torch.where(share > own, places, means.take_along_dim(worst[..., None], 1)[:, 0])
     between = between.scatter_reduce(1, stride * heaviest, share, "amax")
     still = still.all(1).to(rhat).mean(1, keepdim=True).expand_as(rhat)
-    return Diagnostics(rhat, ess, between, still, *others, places.argsort(1))
+    return Diagnostics(rhat, ess, between, still, drift, bunching, undefined, places.argsort(1))
 
 
 def _figures(draws: Tensor, diverging: Tensor, chains: int, limit: float) -> list[Tensor]:

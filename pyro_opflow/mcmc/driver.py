@@ -26,15 +26,14 @@ LENGTH, MIN_LENGTH = 12, 4
 
 
 class Target(Protocol):
-    """A `Potential` that also says how it is best sampled.
+    """A `Potential` that also says how it is best sampled."""
 
-    :ivar pool: How many prior draws for each walker it can afford to start from.
-    :ivar budget: How many evaluations it can afford once warm-up is over.
-    """
+    @property
+    def kernel(self) -> Kernel: ...
 
-    kernel: Kernel
-    pool: int
-    budget: float
+    @property
+    def budget(self) -> float:
+        """How many evaluations it can afford once warm-up is over."""
 
     def __call__(self, position: Tensor, **flags: bool) -> tuple[Tensor, Tensor | None, Tensor]: ...
 
@@ -78,11 +77,12 @@ class Run(NamedTuple):
 
     @classmethod
     def of(cls, target: Target, state: State, sampler: Sampler) -> Run:
-        length = max(LENGTH, math.ceil(2 * sampler.ess / state.position.shape[1]))
-        if sampler.steps:
-            length = (sampler.steps - sampler.burn_in) // sampler.thin
-        progress = Progress(WINDOWS, length=length, spacing=sampler.thin)
+        progress = Progress(WINDOWS, length=_first_length(state, sampler), spacing=sampler.thin)
         return cls(target, state, target.kernel.init(target, state), progress)
+
+    @property
+    def is_warming_up(self) -> bool:
+        return bool(self.progress.windows or self.progress.refits)
 
     def paths(self) -> tuple[Tensor, Info]:
         """The draws' values, ``(problem, walker, draw, value)``, and what their moves did."""
@@ -117,7 +117,7 @@ def drive(
     active, figures = torch.arange(len(run.state.beta), device=run.state.beta.device), None
     try:
         while True:
-            while _is_warming_up(run) or len(run.draws) < run.progress.length:
+            while run.is_warming_up or len(run.draws) < run.progress.length:
                 watch(run := advance(run, sampler), figures)
             figures, passed = _judge(run, sampler)
             if passed.all() or sampler.steps:
@@ -126,13 +126,14 @@ def drive(
                 yield _outcome(active[passed], run.take(passed), sampler, _take(figures, passed))
                 active, figures, run = active[~passed], _take(figures, ~passed), run.take(~passed)
                 run = run._replace(target=run.target.take(~passed))
-            _, _, _, effort, *_, spent, cost = run.progress
-            affordable = (run.target.budget - spent) / max(cost, 1)
-            action = decide(figures.shortfalls(sampler.ess, sampler.chains), effort, affordable)
+            shortfalls, now = figures.shortfalls(sampler.ess, sampler.chains), run.progress
+            grown = now.length * now.spacing / (_first_length(run.state, sampler) * sampler.thin)
+            affordable = (run.target.budget - now.spent) / max(now.cost, 1)
+            action = decide(shortfalls, now.effort, grown, affordable)
             if isinstance(action, Stop):
                 yield _outcome(active, run, sampler, figures, action.ending)
                 return
-            run = _carry_on(run, action, figures)
+            run = _carry_on(run, action, figures, sampler)
     except (OutOfTime, KeyboardInterrupt) as reason:
         ending = Ending.TIME if isinstance(reason, OutOfTime) else Ending.INTERRUPT
         run = run._replace(draws=max(run.draws, run.discarded, key=len))
@@ -145,7 +146,7 @@ def drive(
 def advance(run: Run, sampler: Sampler) -> Run:
     """One window of warm-up, or one draw."""
     target, state, tuning, progress, *_ = run
-    if not _is_warming_up(run):
+    if not run.is_warming_up:
         count = progress.spacing + max(sampler.burn_in - progress.moves, 0)
         counted = _Counted(target)
         for move in range(progress.moves, progress.moves + count):
@@ -172,8 +173,10 @@ def advance(run: Run, sampler: Sampler) -> Run:
     return run.update(windows=_windows(progress.effort), waited=0, refits=progress.refits - 1)
 
 
-def _is_warming_up(run: Run) -> bool:
-    return bool(run.progress.windows or run.progress.refits)
+def _first_length(state: State, sampler: Sampler) -> int:
+    if sampler.steps:
+        return (sampler.steps - sampler.burn_in) // sampler.thin
+    return max(LENGTH, math.ceil(2 * sampler.ess / state.position.shape[1]))
 
 
 def _is_unsettled(before: State, after: State) -> bool:
@@ -198,15 +201,16 @@ def _passes(figures: Diagnostics, sampler: Sampler) -> Tensor:
     return (figures.shortfalls(sampler.ess, sampler.chains).worst <= 1).all(1)
 
 
-def _carry_on(run: Run, action: Restart | Extend, figures: Diagnostics) -> Run:
+def _carry_on(run: Run, action: Restart | Extend, figures: Diagnostics, sampler: Sampler) -> Run:
     draws, progress = run.draws, run.progress
     if isinstance(action, Restart):
         effort = min(progress.effort + 1, MAX_EFFORT)
-        spacing = progress.spacing * round(action.growth**0.5) ** 1
-        run = run._replace(draws=(), discarded=draws)
-        return run.update(
-            windows=_windows(effort), waited=0, refits=2, effort=effort, spacing=spacing, cost=0
-        )
+        run = run._replace(draws=(), discarded=draws).update(effort=effort, cost=0)
+        if effort > progress.effort:  # Better tuning may need no more than short paths.
+            run = run.update(length=_first_length(run.state, sampler), spacing=sampler.thin)
+        else:
+            run = run.update(spacing=2 * progress.spacing)
+        return run.update(windows=_windows(effort), waited=0, refits=2)
     length, spacing = math.ceil(action.growth * len(draws)), progress.spacing
     repetitive = 4 * figures.ess.amin(1).median() < len(draws) * run.state.position.shape[1]
     kept = draws[action.burn * min((length - len(draws)) // 4, len(draws)) :]

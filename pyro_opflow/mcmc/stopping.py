@@ -24,8 +24,6 @@ class Stop(NamedTuple):
 class Restart(NamedTuple):
     """Take the draws so far for warm-up, and tune again with more effort."""
 
-    growth: float
-
 
 class Extend(NamedTuple):
     """Make `growth` times as many draws. Paths that mix slowly also lose their start."""
@@ -34,9 +32,12 @@ class Extend(NamedTuple):
     burn: bool
 
 
-def decide(shortfalls: Shortfalls, effort: int, affordable: float) -> Stop | Restart | Extend:
+def decide(
+    shortfalls: Shortfalls, effort: int, grown: float, affordable: float
+) -> Stop | Restart | Extend:
     """For problems that have not converged. With several, the median one counts.
 
+    :param grown: How many times as long as at first the paths are.
     :param affordable: How many times the present draws the budget still allows.
     """
     ess, rhat, mixing, drift, bunching = (float(test.amax(1).median()) for test in shortfalls)
@@ -44,8 +45,9 @@ def decide(shortfalls: Shortfalls, effort: int, affordable: float) -> Stop | Res
     growth = min(max(1.2 * needed, 1.4), 3.0)
     if affordable <= 0:
         return Stop(Ending.STEPS)
-    if drift > 1 or (effort < MAX_EFFORT and (bunching > 1 or mixing > FAR)):
-        return Restart(growth if effort == MAX_EFFORT else 1.0)
+    is_slow = mixing > 1 and max(mixing, grown) > FAR
+    if drift > 1 or (effort < MAX_EFFORT and (bunching > 1 or is_slow)):
+        return Restart()
     if bunching > 1 and needed <= 1:
         return Stop(Ending.FLAW)
     if mixing > max(FAR * affordable, FAR):

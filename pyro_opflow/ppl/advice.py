@@ -12,6 +12,7 @@ from pyro_opflow.mcmc.driver import Outcome
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.stopping import Ending
 from pyro_opflow.ppl.handlers import LogJoint
+from pyro_opflow.ppl.minibatches import unstack
 from pyro_opflow.ppl.potential import ModelPotential
 from pyro_opflow.ppl.structure import is_failure, replaying
 
@@ -56,9 +57,7 @@ def _complaint(outcome: Outcome, sampler: Sampler) -> str:
         return f"sampling ended by {outcome.ending} with too few draws to check. {CARRY_ON}"
     tests = figures.shortfalls(sampler.ess, sampler.chains)
     shortfall = tests.worst[0].masked_fill(figures.undefined[0], torch.inf)
-    failed = ", ".join(
-        repr(n) for n, part in structure.split(shortfall).items() if (part > 1).any()
-    )
+    failed = ", ".join(repr(n) for n, own in structure.split(shortfall).items() if (own > 1).any())
     worst = int(shortfall.argmax())
     label, at = structure.label(worst), (0, worst)
     if figures.undefined[at]:
@@ -79,10 +78,8 @@ def _complaint(outcome: Outcome, sampler: Sampler) -> str:
         advice = "The walkers cross the posterior slowly or not at all: it may have separate modes."
     else:
         advice = "The run needs more draws."
-    if (
-        outcome.ending is not Ending.INTERRUPT
-        and not target(outcome.run.state.position, exact=False)[1].isfinite().all()
-    ):
+    has_time, position = outcome.ending is not Ending.INTERRUPT, outcome.run.state.position
+    if has_time and not target(position, exact=False)[1].isfinite().all():
         advice += " The gradient is NaN at some draws: look for a root or log inside a `where`."
     rhat = max_rhat(sampler.ess, sampler.chains, len(shortfall))
     return (
@@ -97,40 +94,24 @@ def _cause(potential: ModelPotential, position: Tensor) -> str:
     """Why one point has no density, found by running the model there with validation on."""
     program, designs = potential.program, {n: s.design for n, s in potential.surrogates.items()}
     point = tree_map(lambda part: part[0], potential.point(position)[0])
-    for _, stack in program.batches:
-        for row in range(max([1, *(len(index) for index, _ in stack.values())])):
-            joint = LogJoint(
-                program.structure,
-                point,
-                tree_map(lambda t, row=row: t[row], stack),
-                designs=designs,
-            )
-            try:
-                with replaying(validate=True), joint:
-                    program.model()
-            except Exception as error:
-                if not is_failure(error):
-                    raise
-                last = list(joint.values)[-1:]
-                if (
-                    last
-                    and last[0] in program.structure.observed
-                    and "Expected value" in str(error)
-                ):
-                    gaps = not joint.values[last[0]].isfinite().all()
-                    fault = (
-                        "NaN or infinite values: drop or mask them"
-                        if gaps
-                        else "values outside its support"
-                    )
-                    return f"site {last[0]!r} observes {fault}"
-                return f"it raises {type(error).__name__}: {str(error).splitlines()[0]:.300}"
-            for name, term in joint.terms:
-                if not term.isfinite().all():
-                    if (
-                        name in program.structure.observed
-                        and not joint.values[name].isfinite().all()
-                    ):
-                        return f"site {name!r} observes NaN or infinite values: drop or mask them"
-                    return f"site {name!r} is the first whose log density is not finite"
+    for batch in unstack(program.batches):
+        joint, error = LogJoint(program.structure, point, batch, designs=designs), None
+        try:
+            with replaying(validate=True), joint:
+                program.model()
+        except Exception as raised:
+            if not is_failure(error := raised):
+                raise
+        names = [name for name, term in joint.terms if not term.isfinite().all()]
+        if "Expected value" in str(error):
+            names += list(joint.values)[-1:]
+        if names and names[0] in program.structure.observed:
+            if not joint.values[names[0]].isfinite().all():
+                return f"site {names[0]!r} observes NaN or infinite values: drop or mask them"
+            if "Expected value" in str(error):
+                return f"site {names[0]!r} observes values outside its support"
+        if error:
+            return f"it raises {type(error).__name__}: {(str(error).splitlines() or [''])[0]:.300}"
+        if names:
+            return f"site {names[0]!r} is the first whose log density is not finite"
     return "a function overflows"

@@ -10,6 +10,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
+from pyro_opflow.distributions.opflow import PairedOpFlow
 from pyro_opflow.ppl.reparam import FunctionSite, reparameterize
 from pyro_opflow.ppl.scoring import is_masked, on_device, score
 from pyro_opflow.ppl.structure import ModelError, Structure
@@ -108,11 +109,8 @@ class LogJoint(Replay):
             self.add(name, *self.prior_terms(msg, site))
         is_plain = not torch.is_tensor(msg["scale"]) and msg["scale"] == 1 and msg["mask"] is None
         if site.is_exact and (not is_plain or is_masked(msg["fn"])):
-            self.add(
-                name,
-                self.tempered(self.log_prob(msg, value)),
-                -self.tempered(site.prior.log_prob(value)),
-            )
+            terms = self.log_prob(msg, value), -site.prior.log_prob(value)
+            self.add(name, *map(self.tempered, terms))
         return value
 
     def given(self, msg: Any) -> None:
@@ -138,11 +136,8 @@ class LogJoint(Replay):
             terms = map(self.tempered, (self.log_prob(msg, value), log_det))
             return [*terms, noise.square() / 2 + site.log_det]
         # The first term is zero at a temperature of 1, or NaN where a parameter is invalid.
-        first = (
-            0 * value
-            if isinstance(site, FunctionSite)
-            else (1 - self.power) * site.log_det.expand_as(white)
-        )
+        is_function = isinstance(site, FunctionSite)
+        first = 0 * value if is_function else (1 - self.power) * site.log_det.expand_as(white)
         if white is noise and self.power == 1:
             return [first]
         return [first, (noise.square() - self.tempered(white.square())) / 2]
@@ -165,9 +160,8 @@ class LogDensity(LogJoint):
     def prior_terms(self, msg: Any, site: Any) -> list[Tensor]:
         if isinstance(site, FunctionSite):
             return [site.prior.log_prob_at(self.white[msg["name"]])]
-        return [
-            score(site.prior, msg["value"]) if site.is_exact else self.log_prob(msg, msg["value"])
-        ]
+        value = msg["value"]
+        return [score(site.prior, value) if site.is_exact else self.log_prob(msg, value)]
 
 
 class Locate(LogJoint):
@@ -183,6 +177,8 @@ class Locate(LogJoint):
     def to_white(self, name: str, site: Any) -> Tensor:
         noise = white = self.point.noise[name]
         if self.start is not None:
+            if isinstance(site.prior, PairedOpFlow):
+                raise ModelError(f"initial_params cannot place {name!r}, which is half of a pair")
             if name not in self.start or self.start[name].shape != white.shape:
                 raise ModelError(f"initial_params needs {name!r}, of shape {tuple(white.shape)}")
             free = self.start[name].to(white)

@@ -121,9 +121,8 @@ class PSGLD(MCMCKernel):
                     yield self._latents(sampling, values[0, walker, draw])
             with seeded(None):  # Each round has the whole budget.
                 sampling.deadline = time.monotonic() + (self.sampler.seconds or math.inf)
-                outcome = sampling.finish_or_raise(
-                    outcome.run._replace(draws=()).update(spent=0, cost=0)
-                )
+                run = outcome.run._replace(draws=()).update(spent=0, cost=0)
+                outcome = sampling.finish_or_raise(run)
             self._note(outcome)
 
     @staticmethod

@@ -30,6 +30,17 @@ def partition(structure: Structure) -> Iterator[tuple[float, Batch]]:
         yield min(stride, count - start) / count, stack
 
 
+def depth(stack: Batch) -> int:
+    """How many minibatches a stack holds. A model without subsampling has one, which is empty."""
+    return max([1, *(len(index) for index, _ in stack.values())])
+
+
+def unstack(batches: list[tuple[float, Batch]]) -> Iterator[Batch]:
+    for _, stack in batches:
+        for row in range(depth(stack)):
+            yield {name: (index[row], weights[row]) for name, (index, weights) in stack.items()}
+
+
 def random_batch(structure: Structure) -> Batch:
     """A stack of one minibatch."""
     like = structure.white(0)

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from pyro_opflow.devices import capacity
 from pyro_opflow.distributions.errors import CorrelatedNormal
 from pyro_opflow.ppl.handlers import Batch, Replay
+from pyro_opflow.ppl.minibatches import unstack
 from pyro_opflow.ppl.potential import ModelPotential
 from pyro_opflow.ppl.program import WORK_PER_CALL, mapped
 from pyro_opflow.ppl.scoring import unmasked
@@ -35,13 +36,8 @@ def pointwise(potential: ModelPotential, draws: Tensor) -> Notes:
         if not structure.subsampled:
             return _replay(potential, draws, {})
         pieces = [
-            _replay(
-                potential,
-                draws,
-                {n: (i[row], torch.ones_like(w[row])) for n, (i, w) in stack.items()},
-            )
-            for _, stack in potential.program.batches
-            for row in range(len(next(iter(stack.values()))[0]))
+            _replay(potential, draws, {n: (i, torch.ones_like(w)) for n, (i, w) in batch.items()})
+            for batch in unstack(potential.program.batches)
         ]
     notes = pieces[0].copy()
     for group, name in notes:

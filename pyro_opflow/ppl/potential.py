@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from pyro_opflow.ppl.handlers import Batch, Locate, LogDensity, LogJoint, Point
-from pyro_opflow.ppl.minibatches import random_batch
+from pyro_opflow.ppl.minibatches import random_batch, unstack
 from pyro_opflow.ppl.program import Evaluation, Program
 from pyro_opflow.ppl.structure import Structure, replaying
 from pyro_opflow.transport.flow import FlowTransport
@@ -71,9 +72,7 @@ class ModelPotential:
             return tensor.detach()
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            program.differentiate(
-                self._evaluate, program.probe, 1, True, [(1.0, program.one_batch)]
-            )
+            program.differentiate(self._evaluate, program.probe, 1, True, program.one_batch)
         return sum(sizes)
 
     def anchored(self, position: Tensor) -> ModelPotential:
@@ -105,11 +104,9 @@ class ModelPotential:
 
         def gradient(x: Tensor, walkers: Tensor) -> Tensor:
             def function(leaf: Tensor, rows: slice, stack: Batch) -> Any:
-                own = torch.utils._pytree.tree_map(lambda part: part[walkers[rows]], point)
+                own = tree_map(lambda part: part[walkers[rows]], point)
                 own.held[name] = leaf.view(len(leaf), *like.shape)
-                return self._run(
-                    LogJoint, lambda joint: (joint.total, joint.total[None]), own, stack
-                )
+                return self._run(LogJoint, _total_alone, own, stack)
 
             return self.program.differentiate(function, x.flatten(1), self.work)[1].view(x.shape)  # type: ignore[union-attr]
 
@@ -126,28 +123,31 @@ class ModelPotential:
                     features = potential.surrogates[name].features(position)
                     noise = potential.maps[name].white(noise, features, inverse)
         else:
-            noise = other._flat(self._flat(position, "white"), "noise", Locate, position)[
-                :, latent.span
-            ]
+            white = self._flat(position, "white")
+            noise = latent.part(other._flat(white, "noise", Locate, position))
         carried[:, latent.span] = noise.reshape(len(position), -1)
         return carried
 
     def locate(self, start: dict[str, Tensor]) -> Tensor:
         """The position of Pyro's unconstrained values, in coordinates with no transport map."""
         program = self.program
-        batch = {
-            name: (index[0], weights[0]) for name, (index, weights) in program.one_batch.items()
-        }
-        with (
-            replaying(),
-            Locate(
-                self.structure, program.point(program.probe[0]), batch, designs={}, start=start
-            ) as found,
-        ):
+        point, batch = program.point(program.probe[0]), next(unstack(program.one_batch))
+        with replaying(), Locate(self.structure, point, batch, designs={}, start=start) as found:
             program.model()
-        return torch.cat(
-            [noise.detach().reshape(-1).to(program.probe) for noise in found.noise.values()]
-        )
+        return self._joined(found.noise).detach()
+
+    def fingerprint(self) -> Tensor:
+        """The sum of all that is finite at one fixed point. It tells models and data apart."""
+
+        def read(joint: LogJoint) -> tuple[Tensor, Tensor]:
+            parts = [*(term for _, term in joint.terms), self.structure.pack(joint.values)]
+            total: Any = sum(part.nan_to_num(0, 0, 0).double().sum().cpu() for part in parts)
+            return total.to(self.structure.device), total[None]
+
+        def function(leaf: Tensor, _: slice, stack: Batch) -> Any:
+            return self._run(LogJoint, read, self.program.point(leaf), stack)
+
+        return self.program.differentiate(function, self.program.probe, 1, False)[0].nan_to_num(0)
 
     def point(self, position: Tensor) -> tuple[Point, list[Tensor]]:
         """With the flows' functions held; and the terms that each of those functions adds."""
@@ -160,10 +160,8 @@ class ModelPotential:
                 u, squares = flow.push(noise), noise.square().flatten(-len(flow.shape))
                 term = (1 - 1 / self.temperature) / 2 * squares.sum(-1, dtype=torch.float64)
             point.held[name] = u
-            term = term + 0 * u.detach().flatten(-len(flow.shape)).sum(
-                -1
-            )  # It may have overflowed.
-            terms.append(term.reshape(len(position), -1))
+            overflow = 0 * u.detach().flatten(-len(flow.shape)).sum(-1)
+            terms.append((term + overflow).reshape(len(position), -1))
         for name in self.surrogates.keys() - self.maps.keys():
             point.readings[name] = self.surrogates[name].readings(position)
         return point, terms
@@ -181,7 +179,7 @@ class ModelPotential:
             if termwise:
                 return total, torch.cat([term.reshape(-1).to(total) for _, term in joint.terms])
             if tilt is not None:
-                total = total + (tilt[0] * self._joined(joint.free)).sum() / 1
+                total = total + (tilt[0] * self._joined(joint.free)).sum()
             return total, self.structure.pack(joint.values)
 
         point, terms = self.point(leaf)
@@ -191,9 +189,8 @@ class ModelPotential:
 
     def _run(self, handler: type[LogJoint], read: Callable, point: Point, stack: Batch) -> Any:
         designs = {name: surrogate.design for name, surrogate in self.surrogates.items()}
-        return self.program.run(
-            partial(handler, designs=designs, power=1 / self.temperature), read, point, stack
-        )
+        made = partial(handler, designs=designs, power=1 / self.temperature)
+        return self.program.run(made, read, point, stack)
 
     def _read(self, joint: LogJoint) -> tuple[Tensor, Tensor]:
         return joint.total, self.structure.pack(joint.values)
@@ -212,14 +209,11 @@ class ModelPotential:
 
             return self._run(handler, read, point, stack)
 
-        return self.program.differentiate(
-            function, x, self.work, False, [(1.0, self.program.one_batch)]
-        )[2]
+        return self.program.differentiate(function, x, self.work, False, self.program.one_batch)[2]
 
     def _joined(self, sites: dict[str, Tensor]) -> Tensor:
-        return torch.cat(
-            [sites[n].reshape(-1).to(self.program.probe) for n in self.structure.latents]
-        )
+        like = self.program.probe
+        return torch.cat([sites[name].reshape(-1).to(like) for name in self.structure.latents])
 
     def _unflattened(self, flat: Tensor) -> dict[str, Tensor]:
         structure = self.structure
@@ -237,6 +231,9 @@ class ModelPotential:
         def function(leaf: Tensor, _: slice, stack: Batch) -> Any:
             return self._run(LogJoint, self._read, Point({}, self._unflattened(leaf), {}), stack)
 
-        return self.program.differentiate(function, free, self.work, True, batches)[1].nan_to_num(
-            0, 0, 0
-        )  # type: ignore[union-attr]
+        gradient: Any = self.program.differentiate(function, free, self.work, True, batches)[1]
+        return gradient.nan_to_num(0, 0, 0)
+
+
+def _total_alone(joint: LogJoint) -> tuple[Tensor, Tensor]:
+    return joint.total, joint.total[None]

@@ -16,7 +16,7 @@ from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.domain.interpolation import is_mapped
 from pyro_opflow.flow.transform import OpFlowTransform
 from pyro_opflow.ppl.handlers import Batch, LogJoint, Point, Replay
-from pyro_opflow.ppl.minibatches import partition
+from pyro_opflow.ppl.minibatches import depth, partition
 from pyro_opflow.ppl.scoring import innermost
 from pyro_opflow.ppl.structure import ModelError, is_failure, replaying
 from pyro_opflow.ppl.tracing import MAX_RUNS, trace
@@ -41,16 +41,15 @@ class Program:
         self.model, self.structure, self.poll = model, trace(model), poll
         self.flows: dict[str, OpFlowTransform] = {}
         self.batches = list(partition(self.structure))
-        self.one_batch = tree_map(lambda stack: stack[:1], self.batches[0][1])
+        self.one_batch = [(1.0, tree_map(lambda stack: stack[:1], self.batches[0][1]))]
         self.loop_reason, self.maps_walkers, self.maps_batches = "", False, False
         with seeded(0), replaying():
             self._find_probe()
             self._try_vmap()
 
     def point(self, position: Tensor) -> Point:
-        return Point(
-            {n: latent.part(position) for n, latent in self.structure.latents.items()}, {}, {}
-        )
+        noise = {name: latent.part(position) for name, latent in self.structure.latents.items()}
+        return Point(noise, {}, {})
 
     def run(
         self, handler: Callable[..., Replay], read: Callable, point: Any, batches: Batch
@@ -71,8 +70,7 @@ class Program:
 
         if not batches:
             return walkers({})
-        is_stack = len(next(iter(batches.values()))[0]) > 1
-        total, others = mapped(walkers, self.maps_batches and is_stack)(batches)
+        total, others = mapped(walkers, self.maps_batches and depth(batches) > 1)(batches)
         return total.mean(0), others[0]
 
     def differentiate(
@@ -89,32 +87,23 @@ class Program:
         :param work: The numbers that one row's gradient needs kept.
         :param batches: By default, all the readings.
         """
-        totals, slopes = 0, 0
+        totals: Any = 0
+        slopes: Any = 0
+        room = capacity(x.device) * WORK_PER_CALL * (1 if gradient else 4) / work
         for share, stack in batches or self.batches:
-            room = capacity(x.device) * WORK_PER_CALL * (1 if gradient else 4)
-            fitting = room / work / max([1, *(len(index) for index, _ in stack.values())])
+            fitting = room / depth(stack)
             width = max(1, int(max(fitting, min(4 * fitting, FEW)))) if self.maps_walkers else 1
+            parts = []
             with replaying():
-                parts = [
-                    part
-                    for start in range(0, len(x), width)
-                    for part in self._rows(
-                        function, x, slice(start, min(start + width, len(x))), stack, gradient
-                    )
-                ]
-            blank = next(
-                (part[2][:1] * torch.nan for part in parts if part), x.new_full((1, 1), torch.nan)
-            )
-            failed = (
-                x.new_full((1,), torch.nan).double(),
-                x[:1] * torch.nan if gradient else x[:1, :0],
-                blank,
-            )
-            total, slope, others = map(
-                torch.cat, zip(*(part or failed for part in parts), strict=True)
-            )
-            totals, slopes = totals + share * total, slopes + share * slope  # type: ignore[assignment]
-        return totals, slopes if gradient else None, others  # type: ignore[return-value]
+                for start in range(0, len(x), width):
+                    rows = slice(start, min(start + width, len(x)))
+                    parts += self._rows(function, x, rows, stack, gradient)
+            values = next((part[2] for part in parts if part), x[:, :1])
+            like = x[:1, 0].double(), x[:1, : x.shape[1] * gradient], values[:1]
+            failed = [torch.full_like(part, torch.nan) for part in like]
+            total, slope, others = map(torch.cat, zip(*(p or failed for p in parts), strict=True))
+            totals, slopes = totals + share * total, slopes + share * slope
+        return totals, slopes if gradient else None, others
 
     def _rows(
         self, function: Callable, x: Tensor, rows: slice, stack: Batch, gradient: bool
@@ -124,9 +113,7 @@ class Program:
             return [None]
         try:
             total, others = function(leaf, rows, stack)
-            slope = leaf[:, :0]
-            if gradient:
-                slope = torch.autograd.grad(total.sum() + 0 * leaf[:, :0].sum(), leaf)[0]
+            slope = _gradient(total, leaf) if gradient else leaf[:, :0]
             return [(total.detach(), slope.detach(), others.detach())]
         except Exception as error:
             if not is_failure(error):
@@ -146,7 +133,7 @@ class Program:
     def _find_probe(self) -> None:
         def evaluate() -> Evaluation:
             function = partial(self._total, LogJoint)
-            return self.differentiate(function, self.probe, 1, False, [(1.0, self.one_batch)])
+            return self.differentiate(function, self.probe, 1, False, self.one_batch)
 
         for _ in range(MAX_RUNS):
             self.probe, began = self.structure.white(1), time.monotonic()
@@ -167,28 +154,30 @@ class Program:
                 name, prior = msg["name"], innermost(msg["fn"])
                 if isinstance(prior, FunctionPrior) and not isinstance(prior, PairedOpFlow):
                     value = prior.from_white(torch.zeros_like(self.structure.latents[name].like))
-                    if not is_mapped(value) and not (
-                        isinstance(prior, MaternGP) and prior.parameter_shape
-                    ):
-                        flows[name] = prior.flow
+                    is_batch = isinstance(prior, MaternGP) and prior.parameter_shape
+                    if not is_mapped(value) and not is_batch:
+                        flows[name] = prior.flow  # type: ignore[attr-defined]
                         self.point.held[name] = value + 0 * self.point.noise[name]
                         self.add(name, 0 * self.point.noise[name])
                 return super().latent(msg)
 
-        stack = tree_map(lambda batch: torch.cat([batch, batch]), self.one_batch)
+        stack = tree_map(lambda batch: torch.cat([batch, batch]), self.one_batch[0][1])
         for flag in ("maps_walkers", "maps_batches")[: 1 + bool(stack)]:
             setattr(self, flag, True)
             try:
                 leaf = self.probe.repeat(2, 1).requires_grad_()
-                torch.autograd.grad(
-                    self._total(Fixed, leaf, None, stack)[0].sum(), leaf, allow_unused=True
-                )
+                _gradient(self._total(Fixed, leaf, None, stack)[0], leaf)
             except Exception as error:
                 setattr(self, flag, False)
                 if not self.maps_walkers:
                     self.loop_reason = f"{type(error).__name__}: {error}".split(". ")[0]
         # A model that branches may choose its prior by a latent value.
         self.flows = flows if self.maps_walkers else {}
+
+
+def _gradient(total: Tensor, leaf: Tensor) -> Tensor:
+    """Zero, and no error, where `total` does not depend on `leaf` smoothly."""
+    return torch.autograd.grad(total.sum() + leaf[:, :0].sum(), leaf)[0]
 
 
 def mapped(function: Callable, vectorised: bool, **options: Any) -> Callable:

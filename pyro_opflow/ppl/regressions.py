@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from pyro_opflow.transport.fitting import fit
 from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport
 
 SAMPLER = Sampler(walkers=16)
+POOL = 4
 BUDGET = 60_000  # Evaluations times values. Large functions can afford fewer.
 VALUES_AT_ONCE, MATRIX_NUMBERS = 2**18, 2**23
 
@@ -34,9 +35,8 @@ class Regressions:
     transport: FlowTransport | None
     kernel: Kernel
     budget: float
-    pool: int = 4
 
-    def __call__(self, position: Tensor, gradient: bool = True, exact: bool = True) -> Any:
+    def __call__(self, position: Tensor, gradient: bool = True, **_: bool) -> Any:
         with torch.set_grad_enabled(gradient):
             leaf = position.detach().requires_grad_(gradient)
             noise = leaf.transpose(0, 1).unflatten(-1, self.prior.white_shape)
@@ -60,17 +60,10 @@ class Regressions:
         transport = self.transport
         if transport:
             flow, design, values, scales = transport.parts
-            transport = FlowTransport(
-                flow, design[:, problems], values[:, :, problems], scales[problems]
-            )
-        return Regressions(
-            self.prior,
-            self.design[problems],
-            self.values[problems],
-            transport,
-            self.kernel,
-            self.budget,
-        )
+            parts = design[:, problems], values[:, :, problems], scales[problems]
+            transport = FlowTransport(flow, *parts)
+        design, values = self.design[problems], self.values[problems]
+        return replace(self, design=design, values=values, transport=transport)
 
 
 def sample_each(prior: Any, design: Tensor, values: Tensor) -> Iterator[Outcome]:
@@ -80,7 +73,7 @@ def sample_each(prior: Any, design: Tensor, values: Tensor) -> Iterator[Outcome]
     readings = design.to(prior.dtype), values.to(prior.dtype)
     target = Regressions(prior, *readings, transport, kernel, BUDGET / size)
     like = readings[0].new_empty(len(design), walkers, prior.white_shape.numel())
-    state = tempering.start(target, like, SAMPLER.chains, target.pool)
+    state = tempering.start(target, like, SAMPLER.chains, POOL)
     return drive(Run.of(target, state, SAMPLER), SAMPLER)
 
 

@@ -46,11 +46,8 @@ class FunctionSite:
     is_exact, bijection = True, base.identity_transform
 
     def __init__(self, prior: Any) -> None:
-        self.prior, self.from_white, self.dense_dims = (
-            prior,
-            prior.from_white,
-            len(prior.event_shape),
-        )
+        self.prior, self.from_white = prior, prior.from_white
+        self.dense_dims = len(prior.event_shape)
 
     def to_white(self, free: Tensor) -> Tensor:
         return self.prior.to_white(free)[0]
@@ -58,12 +55,8 @@ class FunctionSite:
     def transport(self, design: Tensor, values: Tensor, precision: Tensor) -> Dense:
         """For a `MaternGP` with a dense factor."""
         prior = self.prior
-        loc, scale = (
-            part.expand(torch.broadcast_shapes(part.shape, prior.event_shape)).flatten(
-                -prior.grid.ndim
-            )
-            for part in (prior.loc, prior.scale)
-        )
+        ones = prior.loc.new_ones(prior.event_shape)
+        loc, scale = ((ones * part).flatten(-prior.grid.ndim) for part in (prior.loc, prior.scale))
         root = scale[..., None] * prior.factor.tril
         if prior.channels:
             root = torch.einsum("...cij,cd->...cidj", root, torch.eye(len(prior.channels)).to(root))
@@ -75,7 +68,8 @@ class OrdinarySite:
     """Any other continuous site. Unless it is Gaussian, `white` is only roughly standard normal."""
 
     def __init__(self, fn: Any, standard: Standard | None) -> None:
-        self.prior, self.bijection = innermost(fn), biject_to(support_of(fn))
+        self.prior: Any = innermost(fn)
+        self.bijection = biject_to(support_of(fn))
         self.shape = self.bijection.inverse_shape(fn.shape())
         self.is_exact = type(self.prior) in GAUSSIAN
         self.dense_dims = int(isinstance(self.prior, CORRELATED))
@@ -95,9 +89,8 @@ class OrdinarySite:
 
     def to_white(self, free: Tensor) -> Tensor:
         if self.dense_dims:
-            return torch.linalg.solve_triangular(
-                self.root, (free - self.loc)[..., None], upper=False
-            )[..., 0]
+            centred = (free - self.loc)[..., None]
+            return torch.linalg.solve_triangular(self.root, centred, upper=False)[..., 0]
         return (free - self.loc) / self.root
 
     def transport(self, design: Tensor, values: Tensor, precision: Tensor) -> Dense | Diagonal:
@@ -109,30 +102,26 @@ class OrdinarySite:
 def _location_and_root(fn: Any) -> tuple[Tensor, Tensor]:
     """In unconstrained space. A gamma variable's log has a variance near log(1 + 1 / shape)."""
     zero, one = torch.zeros((), device="cpu"), torch.ones((), device="cpu")
+    if isinstance(fn, base.MultivariateNormal):
+        return fn.loc, fn._unbroadcasted_scale_tril
     if isinstance(fn, CORRELATED):
-        return fn.loc, fn.scale_tril if isinstance(fn, CORRELATED[2]) else _unbroadcast(fn)
+        return fn.loc, fn.scale_tril
     if isinstance(fn, base.Beta | base.Dirichlet):
         if isinstance(fn, base.Beta):
             own, rest, offset = fn.concentration1, fn.concentration0, zero
         else:  # Stick breaking makes a beta variable of each share against the later ones.
-            own, rest = (
-                fn.concentration[..., :-1],
-                fn.concentration.flip(-1).cumsum(-1).flip(-1)[..., 1:],
-            )
+            later = fn.concentration.flip(-1).cumsum(-1).flip(-1)
+            own, rest = fn.concentration[..., :-1], later[..., 1:]
             offset = torch.arange(own.shape[-1], 0, -1).to(own).log()
         return (own / rest).log() + offset, ((1 / own).log1p() + (1 / rest).log1p()).sqrt()
-    if isinstance(fn, MATCHED):
+    if isinstance(fn, base.Gamma | base.InverseGamma | dist.InverseGamma):
         sign = 1 if isinstance(fn, base.Gamma) else -1
         return sign * (fn.concentration / fn.rate).log(), (1 / fn.concentration).log1p().sqrt()
     if isinstance(fn, base.Exponential):
         return -fn.rate.log(), one
     loc, scale, support = getattr(fn, "loc", zero), getattr(fn, "scale", one), support_of(fn)
     if fn.event_shape:
-        return zero, scale[..., None] if isinstance(fn, dist.GaussianRandomWalk) else one
+        return zero, one
     if support is base.constraints.real or isinstance(fn, base.LogNormal):
         return loc, scale
     return (zero if hasattr(support, "upper_bound") else scale.log()), one
-
-
-def _unbroadcast(fn: Any) -> Tensor:
-    return fn._unbroadcasted_scale_tril if isinstance(fn, CORRELATED[0]) else fn.scale_tril

@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ class Sampling:
         walkers = sampler.chains * walkers_per_chain(potential, sampler)
         is_placed = values is not None or sampler.start == "map"
         if sampler.precondition and not is_placed:
-            potential = transports.from_the_start(potential, walkers)
+            with suppress(OutOfTime), self._on_the_clock():
+                potential = transports.from_the_start(potential, walkers)
             walkers = min(walkers, sampler.chains * walkers_per_chain(potential, sampler))
         target = ModelTarget.of(potential, sampler, walkers, by_element)
         like = self.structure.white(1, walkers)
@@ -66,9 +68,8 @@ class Sampling:
             def watch(run: Run, figures: Diagnostics | None) -> None:
                 bar.set_description("sampling" if run.draws else "warm-up", refresh=False)
                 if figures and progress:
-                    bar.set_postfix_str(
-                        f"R-hat {figures.rhat.max():.3f}, ESS {figures.ess.min():.0f}", False
-                    )
+                    worst = f"R-hat {figures.rhat.max():.3f}, ESS {figures.ess.min():.0f}"
+                    bar.set_postfix_str(worst, refresh=False)
                 bar.update()
 
             if self.program.loop_reason and progress:
@@ -92,12 +93,17 @@ class Sampling:
         return outcome
 
     def _drive(self, run: Run, watch: Callable) -> Outcome:
+        with self._on_the_clock():
+            return next(drive(run, self.sampler, watch))
+
+    @contextmanager
+    def _on_the_clock(self) -> Iterator[None]:
         def poll() -> None:
             if time.monotonic() > self.deadline:
                 raise OutOfTime
 
         self.program.poll = poll
         try:
-            return next(drive(run, self.sampler, watch))
+            yield
         finally:
             self.program.poll = lambda: None

@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import suppress
-from functools import reduce
 from typing import Any
 
 import torch
@@ -36,11 +35,9 @@ def is_masked(fn: Distribution) -> bool:
 def unmasked(fn: Distribution, mask: Tensor | bool | None) -> Tensor:
     """Which terms of ``fn.log_prob`` count, given the site's `mask` and the distribution's."""
     counted = torch.as_tensor(True if mask is None else mask)
-    return (
-        unmasked(fn.base_dist, counted & fn._mask)
-        if isinstance(fn, MaskedDistribution)
-        else counted
-    )
+    if isinstance(fn, MaskedDistribution):
+        return unmasked(fn.base_dist, counted & fn._mask)
+    return counted
 
 
 def support_of(fn: Distribution) -> constraints.Constraint:
@@ -105,9 +102,8 @@ def _checks(fn: Distribution) -> list[Tensor]:
     checks = []
     with suppress(NotImplementedError):
         for name, rule in fn.arg_constraints.items():
-            is_lazy = name not in vars(fn) and isinstance(
-                getattr(type(fn), name, None), lazy_property
-            )
+            declared = getattr(type(fn), name, None)
+            is_lazy = name not in vars(fn) and isinstance(declared, lazy_property)
             if _needs_check(rule) and not is_lazy and torch.is_tensor(getattr(fn, name, None)):
                 checks.append(_check(rule, getattr(fn, name)))
     for part in filter(None, map(vars(fn).get, PARTS)):
@@ -116,10 +112,8 @@ def _checks(fn: Distribution) -> list[Tensor]:
 
 
 def _needs_check(rule: Any) -> bool:
-    return (
-        not constraints.is_dependent(rule)
-        and getattr(rule, "base_constraint", rule) not in UNCHECKED
-    )
+    base = getattr(rule, "base_constraint", rule)
+    return not constraints.is_dependent(rule) and base not in UNCHECKED
 
 
 def _check(rule: Any, value: Tensor) -> Tensor:
@@ -134,9 +128,7 @@ def _reduced(ok: Tensor, ndim: int) -> Tensor:
 
 def _unless(checks: list[Tensor], log_prob: Tensor, otherwise: float) -> Tensor:
     # A constant check that passes need cost nothing, but a GPU would have to stop to say so.
-    checks = [
-        ok.to(log_prob.device) for ok in checks if is_mapped(ok) or not (ok.is_cpu and ok.all())
-    ]
-    return (
-        torch.where(reduce(torch.logical_and, checks), log_prob, otherwise) if checks else log_prob
-    )
+    for ok in checks:
+        if is_mapped(ok) or not (ok.is_cpu and ok.all()):
+            log_prob = torch.where(send(ok, log_prob.device), log_prob, otherwise)
+    return log_prob

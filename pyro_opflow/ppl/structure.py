@@ -18,6 +18,8 @@ from pyro_opflow.arrays import first_index
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.ppl.reparam import Standard
 
+VALIDATION_MESSAGES = "Expected parameter", "Expected value"  # Torch has no class for them.
+
 
 class ModelError(ValueError):
     """The model cannot be sampled as it is written."""
@@ -56,14 +58,11 @@ class Latent:
 
     @property
     def index(self) -> Tensor:
-        return torch.arange(self.span.start, self.span.stop, device=self.like.device).view(
-            self.like.shape
-        )
+        return torch.arange(self.start, self.span.stop, device=self.like.device).view_as(self.like)
 
     def part(self, position: Tensor) -> Tensor:
-        return (
-            position[..., self.span].reshape((*position.shape[:-1], *self.like.shape)).to(self.like)
-        )
+        shape = *position.shape[:-1], *self.like.shape
+        return position[..., self.span].reshape(shape).to(self.like)
 
 
 @dataclass(frozen=True)
@@ -142,7 +141,5 @@ def replaying(validate: bool = False) -> Iterator[None]:
 def is_failure(error: Exception) -> bool:
     """Whether the model has no value at this point, as opposed to a mistake in it."""
     numerical = ArithmeticError, torch.linalg.LinAlgError, np.linalg.LinAlgError  # type: ignore[attr-defined]
-    invalid = type(error) is ValueError and str(error).startswith(
-        ("Expected parameter", "Expected value")
-    )
+    invalid = type(error) is ValueError and str(error).startswith(VALIDATION_MESSAGES)
     return invalid or isinstance(error, numerical)

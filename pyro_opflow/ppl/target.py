@@ -50,11 +50,8 @@ class ModelTarget:
 
     @property
     def pool(self) -> int:
-        return (
-            max(2, min(int(POOL / 4 / self.cost), POOL))
-            if self.potential.program.maps_walkers
-            else 2
-        )
+        is_cheap = self.potential.program.maps_walkers
+        return max(2, min(int(POOL / 4 / self.cost), POOL)) if is_cheap else 2
 
     @property
     def budget(self) -> float:
@@ -111,9 +108,8 @@ def _kernel(potential: ModelPotential, sampler: Sampler, by_element: bool) -> Ke
         return places
 
     if by_element and (plate := separate(potential, learned)):
-        return Gibbs(
-            *plate, Cycle((), places(learned)[plate[0][0]], schedule), Cycle(schedule=schedule)
-        )
+        of_elements = Cycle((), places(learned)[plate[0][0]], schedule)
+        return Gibbs(*plate, of_elements, Cycle(schedule=schedule))
     steered = [name for name in learned if name in potential.maps]
     blocks = structure.blocks() if structure.size > DENSE_SIZE else []
     return Cycle(blocks, places(steered) if steered else None, schedule, not structure.subsampled)

@@ -24,7 +24,7 @@ HEAVY = 3.5  # The 99th percentile of the distance from the median, where a Gaus
 
 
 def trace(model: Callable[[], Any]) -> Structure:
-    """An improper prior has no dtype, so it takes float64 if the rest of the model has or needs it."""
+    """An improper prior has no dtype. It takes float64 if the other sites have or need that."""
     tracer = _Tracer(torch.get_default_dtype())
     try:
         structure = tracer.run(model)

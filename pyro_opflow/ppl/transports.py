@@ -47,11 +47,8 @@ def refitted(
         if is_linear and not has_leaders:
             continue
         sample = position[torch.randperm(len(position), device=position.device)[:SAMPLE]]
-        if (
-            is_alone
-            and name in potential.surrogates
-            and is_quadratic(*_probe(potential, name, sample[:PROBES]))
-        ):
+        is_settled = is_alone and name in potential.surrogates
+        if is_settled and is_quadratic(*_probe(potential, name, sample[:PROBES])):
             continue
         if candidate := _fitted(potential, name, sample):
             carried = potential.carry(position, candidate, name)
@@ -101,10 +98,9 @@ def _leader_names(structure: Structure) -> list[str]:
 
 
 def _leaders(structure: Structure) -> Tensor:
-    indices = [
-        structure.latents[n].index.flatten().to(structure.device) for n in _leader_names(structure)
-    ]
-    return torch.cat([torch.arange(0, device=structure.device), *indices])
+    spans = [structure.latents[name].span for name in _leader_names(structure)]
+    places = [place for span in spans for place in range(span.start, span.stop)]
+    return torch.tensor(places, dtype=torch.long, device=structure.device)
 
 
 def _sites(potential: ModelPotential) -> list[str]:

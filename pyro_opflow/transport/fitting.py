@@ -32,12 +32,10 @@ def following(flow: OpFlowTransform, surrogate: Surrogate, channels: int) -> Flo
         torch.einsum("w...i,...ic->w...c", part, shares) for part in (logs, surrogate.log_precision)
     )
     side = max(min(design.shape[-1], MAX_HEAD), design.shape[-2])
-    affordable = MAX_NUMBERS // (
-        design.shape[:-2].numel() * side * max(side, design.shape[-1] // 4)
-    )
+    numbers = design.shape[:-2].numel() * side * max(side, design.shape[-1] // 4)
     intervals = math.ceil(float((heights[-1] - heights[0]).max()) / KNOT_SPACING - 0.2)
     chosen, knots = torch.tensor([len(logs) // 2], device=logs.device), None
-    if (count := min(1 + intervals, MAX_KNOTS, affordable)) > 1:
+    if (count := min(1 + intervals, MAX_KNOTS, MAX_NUMBERS // numbers)) > 1:
         overall = heights.flatten(1).mean(1)
         marks = overall[0].lerp(overall[-1], torch.linspace(0, 1, count).to(overall))
         chosen = (overall - marks[:, None]).abs().argmin(1).unique()

@@ -73,10 +73,8 @@ class FlowTransport:
         self.shape, self.tail = flow.shape, list(flow.layers)[len(couplings) :]
         self.head, size = _end(couplings[-1]) if couplings else 0, design.shape[-1]
         self.order = colour.factor.order if self.head else torch.arange(size, device=design.device)
-        self.rank, self.scales = (
-            self.order.argsort(),
-            scales[..., self.order[: self.head]].to(dtype),
-        )
+        self.rank = self.order.argsort()
+        self.scales = scales[..., self.order[: self.head]].to(dtype)
 
         rows = colour.in_float64().transposed(design * units.scale) * scales[..., None, :]
         rows, rest = rows[..., self.order].tensor_split([self.head], -1)
@@ -96,9 +94,8 @@ class FlowTransport:
             count = knots.heights.shape[-1]
             own, others = one_hot(self.order // (size // count), count).tensor_split([self.head])
             shares = basis.square().mT @ others.to(basis)
-            self.channels = torch.cat([own.expand(*shares.shape[:-2], -1, -1), shares], -2).to(
-                dtype
-            )
+            own = own.expand(*shares.shape[:-2], -1, -1)
+            self.channels = torch.cat([own, shares], -2).to(dtype)
 
         starts = {len(coupling.source): coupling for coupling in couplings}
         edges = list(pairwise(sorted({0, root.shape[-1], *starts, *map(_end, couplings)})))
@@ -155,16 +152,10 @@ class FlowTransport:
         readings, logs = torch.tensordot(own, self.readings, 1).movedim(0, 1), self.log_precision
         weights = None
         if self.knots:
-            weights, further = (
-                torch.einsum(
-                    "kw...c,...ic->kw...i", self.knots.weights(features, b).to(noise), self.channels
-                )
-                for b in (0, 3)
-            )
+            by_channel = torch.stack([self.knots.weights(features, b) for b in (0, 3)]).to(noise)
+            weights, further = torch.einsum("bkw...c,...ic->bkw...i", by_channel, self.channels)
             logs = _blend(further, logs[:, None])
-        parts = (
-            part.split(self.sizes, -1) for part in (noise, _blend(weights, readings), logs.exp())
-        )
+        parts = (p.split(self.sizes, -1) for p in (noise, _blend(weights, readings), logs.exp()))
         shares = [None] * len(self.sizes) if weights is None else weights.split(self.sizes, -1)
         known, others, widths = noise[..., :0], [], []
         for level, *given in zip(self.levels, *parts, shares, strict=True):
@@ -232,11 +223,8 @@ class _Level:
             middle, sd = (high + low) / 2, (high - low) / 2
         ratio = sd * sd * precision
         trust, width = ratio / (1 + ratio), (1 + ratio).rsqrt()
-        miss = (
-            reading
-            - middle
-            - _blend(weights, _times(self.earlier, torch.cat([known, unsteered], -1)))
-        )
+        shift = _blend(weights, _times(self.earlier, torch.cat([known, unsteered], -1)))
+        miss = reading - middle - shift
         if noise.shape[-1] > 1:
             change = trust * miss + (width - 1) * (unsteered - middle)
             miss = miss - _blend(weights, _times(self.knock_on, change))

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
+from torch.nn.functional import one_hot
 
 # The gradient at values of the site, ``(point, ..., n)``, with all else as at these walkers.
 Gradient = Callable[[Tensor, Tensor], Tensor]
@@ -103,17 +104,14 @@ def _directions(
     spread, steepness = x.std(0), slopes.abs().median(0).values
     steps, columns = (1 / steepness).to(x).clamp(spread / 10, spread), []
     for chosen in read.split(max(1, min(128, 2**20 // x[0].numel()))):
-        unit = torch.nn.functional.one_hot(chosen, x.shape[-1]).view(
-            len(chosen), *[1] * (x.ndim - 2), -1
-        )
+        unit = one_hot(chosen, x.shape[-1]).view(len(chosen), *[1] * (x.ndim - 2), -1)
         ends = torch.cat([x[typical] - unit * steps, x[typical] + unit * steps])
         behind, ahead = gradient(ends, typical.expand(len(ends)))[..., read].double().chunk(2)
         columns.append((behind - ahead) / (ends[len(chosen) :] - ends[: len(chosen)]).sum(-1, True))
     hessian = torch.cat(columns).nan_to_num(0, 0, 0).movedim(0, -1)
     flat = slopes.any(0)[..., read] & (hessian.diagonal(0, -2, -1) == 0)
-    hessian = (
-        hessian + hessian.mT + (flat / spread[..., read].square()).nan_to_num(0, 0).diag_embed()
-    )
+    floor = (flat / spread[..., read].square()).nan_to_num(0, 0)
+    hessian = hessian + hessian.mT + floor.diag_embed()
     # Uneven scales keep equal eigenvalues from mixing readings that have nothing in common.
     scale = hessian.diagonal(0, -2, -1).abs().sqrt() * (1 + torch.rand_like(hessian[..., 0]))
     inverse = torch.where(scale > 0, 1 / scale, 0)[..., None, :]
@@ -144,9 +142,8 @@ class _Spline:
     def _raw(self, leaders: Tensor) -> Tensor:
         standard = (leaders - self.centre) / self.scale
         bends = [(0.25 + (standard - place).square()).sqrt() for place in BENDS]
-        return torch.cat([standard.new_ones(len(standard), 1), standard, *bends], 1)[
-            :, : self.count
-        ]
+        ones = standard.new_ones(len(standard), 1)
+        return torch.cat([ones, standard, *bends], 1)[:, : self.count]
 
 
 def _regress(features: Tensor, y: Tensor) -> Tensor:

@@ -98,24 +98,19 @@ def sample_examples(
     draws = torch.empty(
         len(order), CHAINS, DRAWS, examples.size, dtype=prior.dtype, device=prior.device
     )
-    result = Posteriors(draws, *draws.new_empty(2, len(order)), order < 0)
+    rhat, ess = draws.new_empty(2, len(order))
+    result = Posteriors(draws, rhat, ess, order < 0)
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
         for rows in order.split(regressions.batch_size(prior, largest)):
             readings = _whitened(prior, examples.readings(rows), noise)
-            for problems, run, ending, figures, converged in regressions.sample_each(
-                prior, *readings
-            ):
+            outcomes = regressions.sample_each(prior, *readings)
+            for problems, run, ending, figures, converged in outcomes:
                 if ending is Ending.INTERRUPT or figures is None:
                     raise KeyboardInterrupt
                 paths, own = run.paths()[0], rows[problems]
                 kept = torch.linspace(0, paths.shape[2] - 1, CHAINS * DRAWS // paths.shape[1])
-                result.draws[own] = paths[:, :, kept.round().long()].reshape(
-                    len(own), CHAINS, DRAWS, -1
-                )
-                result.rhat[own], result.ess[own] = (
-                    figures.rhat.amax(1).to(draws),
-                    figures.ess.amin(1).to(draws),
-                )
+                draws[own] = paths[:, :, kept.round().long()].reshape(len(own), CHAINS, DRAWS, -1)
+                rhat[own], ess[own] = figures.rhat.amax(1).to(rhat), figures.ess.amin(1).to(ess)
                 result.converged[own] = converged
                 bar.update(len(own))
     return result

@@ -81,7 +81,7 @@ def resume(sampling: Sampling, result: Any) -> Run:
     if (version := int(state.get("version", 1))) != checkpoint.VERSION:
         raise ValueError(
             f"resume= holds a sampler state of version {version}, and this release carries on only "
-            f"from version {checkpoint.VERSION}. The result is unharmed: sample again without resume="
+            f"from version {checkpoint.VERSION}. The result is unharmed: leave out resume="
         )
     if not stats:
         return checkpoint.restore(sampling, state, None)
@@ -131,7 +131,8 @@ class _Labels:
     """
 
     def __init__(self, structure: Structure) -> None:
-        sites, self.names = [*structure.kept, *structure.observed], {}
+        sites = [*structure.kept, *structure.observed]
+        self.names: dict[str, str] = {}
         for site in sites:
             name = _storable(site)
             while name in (*DRAW_DIMS, *self.names.values()) or (name != site and name in sites):
