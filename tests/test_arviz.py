@@ -136,6 +136,7 @@ def test_plot_picks_from_a_plate_and_leaves_labels_as_text():
     [
         lambda a: dist.StudentT(9.0, a, 1.0),
         lambda a: dist.Laplace(a, 1.0),
+        lambda a: dist.Binomial(10, logits=a),
         lambda a: dist.Beta(a.exp(), 2.0),
         lambda a: dist.ZeroInflatedPoisson(a.exp(), gate=torch.tensor(0.3)),
     ],

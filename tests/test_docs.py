@@ -12,8 +12,9 @@ import pytest
 from experiments import generation, processes, regression
 from experiments.__main__ import EXPERIMENTS
 from experiments.__main__ import main as run_experiments
-from pyro_opflow.inference import archive, mode, run, sizing
-from pyro_opflow.inference.ensemble import Ensemble
+from pyro_opflow.mcmc import cycle, driver
+from pyro_opflow.mcmc.stopping import Ending, Stop
+from pyro_opflow.ppl import mode, target
 from pyro_opflow.training import gaps
 from pyro_opflow.training.loop import Trainer
 
@@ -36,20 +37,17 @@ def code_of(page):
 
 @pytest.fixture(autouse=True)
 def reduced(monkeypatch, tmp_path):
-    def give_up(*_):
-        raise run._Exhausted(run.Ending.STEPS)
-
-    teach = Trainer.teach
+    teach, begin = Trainer.teach, driver.Run.of
     monkeypatch.setattr(
         Trainer, "teach", lambda own, module, lesson: teach(own, module, replace(lesson, steps=2))
     )
-    monkeypatch.setattr(run.Run, "_try_harder", give_up)
-    monkeypatch.setattr(run.Run, "_first_length", lambda _: 4)
-    monkeypatch.setattr(run, "GUIDE_ROUNDS", 1)
-    for name in "most_steps", "hasty_rounds", "settling_rounds", "moves_per_stage":
-        monkeypatch.setattr(Ensemble, name, 1)
-    monkeypatch.setattr(sizing, "MAX_WALKERS", 16)
-    monkeypatch.setattr(archive, "ROUNDS", 1)
+    monkeypatch.setattr(driver, "decide", lambda *_: Stop(Ending.STEPS))
+    monkeypatch.setattr(driver.Run, "of", lambda *parts: begin(*parts).update(length=4, refits=1))
+    monkeypatch.setattr(driver, "WINDOWS", 1)
+    monkeypatch.setattr(driver, "MAX_WINDOWS", 1)
+    monkeypatch.setattr(cycle, "MOVES", 1)
+    monkeypatch.setattr(cycle, "_count", lambda *_: 1)
+    monkeypatch.setattr(target, "MAX_WALKERS", 16)
     monkeypatch.setattr(gaps, "MAX_ROUNDS", 3)
     monkeypatch.setattr(mode, "SHARED_STEPS", 3)
     monkeypatch.setattr(mode, "MAX_STEPS", 3)

@@ -53,7 +53,8 @@ def test_a_likelihood_that_is_nan_in_part_of_the_space_rules_that_part_out(gp):
         pyro.sample("y", dist.Normal(u[0], 1.0), obs=torch.tensor(0.0))
 
     truth = truncnorm(0, np.inf, scale=0.5**0.5)
-    draws = opflow.sample(model, **QUIET).posterior["u"][..., 0]
+    with pytest.warns(UserWarning, match="cut off.*'root'"):
+        draws = opflow.sample(model, **QUIET).posterior["u"][..., 0]
     assert_posterior(draws, truth.mean(), truth.std())
 
 

@@ -11,9 +11,9 @@ from torch.distributions import TransformedDistribution, biject_to
 import pyro_opflow as opflow
 from pyro_opflow.distributions.prior import white_log_prob
 from pyro_opflow.flow.bijections import Bend, knob_count
-from pyro_opflow.flow.guide import GaussianPosterior, Guide
 from pyro_opflow.flow.layers import Confine
 from pyro_opflow.training.levels import Course
+from pyro_opflow.transport.flow import FlowTransport, Knots
 
 FLOWS = {
     "curve": ((40,), None, None),
@@ -80,24 +80,25 @@ def test_every_flow_inverts_and_has_autograds_log_determinant(flow, tmp_path):
     assert all(weight.grad.abs().max() > 0 for weight in transform.parameters())
 
 
-def test_every_guide_is_a_change_of_variables_with_the_right_weight(flow):
-    if not Guide.suits(flow.flow):
-        pytest.skip("the paper's architectures have no guide")
+@pytest.mark.parametrize("count", [1, 3], ids=["one noise", "knots"])
+def test_every_transport_is_a_change_of_variables_with_the_right_weight(flow, count):
+    if not FlowTransport.suits(flow.flow):
+        pytest.skip("the paper's architectures have no transport map")
     size, like = flow.event_shape.numel(), flow.sample()
-    design = (20 * torch.randn(3, size) / size**0.5).to(like)
-    gaussian = GaussianPosterior(
-        flow.flow, design, design @ like.flatten(), 0.5 + torch.rand_like(design[0])
-    )
-    guide, white = Guide(gaussian), torch.randn_like(like)
-    aim = gaussian.aim + 0.1 * torch.randn_like(gaussian.aim) * gaussian.aim.abs().clamp(max=1)
-    u, log_weight = guide(white, aim)
-    jacobian = torch.autograd.functional.jacobian(lambda z: guide(z, aim)[0], white)
-    own_density = white_log_prob(white.flatten()) - jacobian.reshape(size, size).slogdet()[1]
+    heights = torch.arange(count).to(like)[:, None].expand(-1, flow.channel_count)
+    design = (heights[:, :1, None] / 2).exp() * (20 * torch.randn(3, size) / size**0.5).to(like)
+    values = torch.stack([design @ like.flatten(), 0.1 * torch.randn_like(design[..., 0])])
+    knots = Knots(heights, torch.ones_like(heights[:2])) if count > 1 else None
+    scales, features = 0.5 + torch.rand(size).to(like), like.new_tensor([[1.0, 0.4]])
+    transport, noise = FlowTransport(flow.flow, design, values, scales, knots), like[None].normal_()
+    u, log_weight = transport(noise, features)
+    jacobian = torch.autograd.functional.jacobian(lambda z: transport(z, features)[0], noise)
+    own_density = white_log_prob(noise.flatten()) - jacobian.reshape(size, size).slogdet()[1]
     torch.testing.assert_close(log_weight, flow.log_prob(u) - own_density, atol=1e-5, rtol=0)
-    torch.testing.assert_close(flow.from_white(guide.plain(white, aim)), u)
-    torch.testing.assert_close(
-        guide.inverse(guide.plain(white, aim), aim), white, atol=1e-3, rtol=0
-    )
+    white = transport.white(noise, features)
+    torch.testing.assert_close(flow.from_white(white), u)
+    back = transport.white(white, features, inverse=True)
+    torch.testing.assert_close(back, noise, atol=1e-3, rtol=0)
 
 
 def test_draws_near_the_limits_invert_with_autograds_log_determinant(monkeypatch):
@@ -114,6 +115,8 @@ def test_draws_near_the_limits_invert_with_autograds_log_determinant(monkeypatch
         truth = torch.autograd.functional.jacobian(prior.from_white, z).slogdet()[1]
         torch.testing.assert_close(log_det, -truth, atol=1e-5, rtol=0)
     assert prior.log_prob(data).isfinite().all()
+    with pyro.validation_enabled(False):
+        assert (prior.log_prob(data + 1.6) == -torch.inf).all()
 
 
 @pytest.mark.parametrize("bins", [0, 1, 6])

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import arviz as az
 import numpy as np
 import pandas as pd
@@ -19,7 +21,7 @@ from examples import (
 )
 
 import pyro_opflow as opflow
-from pyro_opflow.inference import archive
+from pyro_opflow.ppl import regressions
 from pyro_opflow.training import levels
 
 AXIS = HOURS.coords[0]
@@ -46,6 +48,7 @@ def test_each_function_gets_its_own_posterior(learned):
     result = opflow.impute(learned, np.tile(rows, (6, 1)), noise=NOISE, **QUIET)
     assert result.posterior["u"].dims == ("chain", "draw", "function", "hour")
     assert result.sample_stats["converged"].all()
+    assert result.sample_stats["ess"].min() >= opflow.Sampler().ess
     for number, row in enumerate(rows):
         own = result.posterior["u"].values[:, :, number::3].swapaxes(1, 2).reshape(4, -1, 12)
         assert_posterior(own, *reference(learned, row, NOISE), slack=0.03)
@@ -96,7 +99,7 @@ def test_channels_are_matched_by_name_wherever_they_stand():
 
 
 def test_functions_that_fall_short_are_flagged(gp, monkeypatch):
-    monkeypatch.setattr(archive, "MIN_ESS", 1e6)
+    monkeypatch.setattr(regressions, "SAMPLER", replace(regressions.SAMPLER, steps=4))
     with pytest.warns(opflow.ConvergenceWarning, match="2 of 2 functions did not converge"):
         result = opflow.impute(gp, gappy(regimes(2)), noise=0.1, **QUIET)
     assert not result.sample_stats["converged"].any() and not result.posterior.converged

@@ -8,7 +8,6 @@ from examples import RIGHT_MODE, X, Y, assert_posterior, exact, readings_model, 
 from pyro.infer import MCMC
 
 from pyro_opflow import PSGLD, ConvergenceWarning, Sampler
-from pyro_opflow.inference import run
 
 pytestmark = pytest.mark.filterwarnings("ignore:num_chains")
 
@@ -82,7 +81,8 @@ def test_thinning_spaces_a_walkers_draws():
         mcmc(PSGLD(two_sites, sampler), num_samples=10)
         return max(steps) + 1
 
-    assert steps_taken(3) == pytest.approx(3 * steps_taken(1), rel=0.1)
+    thinned = steps_taken(11)
+    assert thinned % 11 == 0 and thinned > 3 * steps_taken(1)
 
 
 def test_separate_modes_get_their_weights():
@@ -90,10 +90,9 @@ def test_separate_modes_get_their_weights():
     assert (draws > 0).double().mean() == pytest.approx(RIGHT_MODE, abs=4 * 0.4 / 400**0.5)
 
 
-def test_a_failure_to_converge_is_said_aloud(monkeypatch):
-    monkeypatch.setattr(run, "BUDGET", 200)
+def test_a_failure_to_converge_is_said_aloud():
     with pytest.warns(ConvergenceWarning, match="'a'"):
-        runner = mcmc(PSGLD(two_modes, Sampler(walkers=4)), num_samples=20)
+        runner = mcmc(PSGLD(two_modes, Sampler(walkers=4, steps=12)), num_samples=20)
     assert runner.diagnostics()["converged"] == {"chain 0": False}
 
 

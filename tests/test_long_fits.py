@@ -76,6 +76,13 @@ opflow.fit(data, training=opflow.Training(checkpoint=sys.argv[1]), **QUIET)
     assert path.read_bytes() == before
 
 
+def test_a_checkpoint_is_refused_on_a_grid_with_other_inner_points(tmp_path):
+    training = Training(checkpoint=tmp_path / "checkpoint")
+    opflow.fit(DATA, opflow.Grid.from_coords([0, 1, 5]), training=training, **QUIET)
+    with pytest.raises(ValueError, match="checkpoint of a fit with other"):
+        opflow.fit(DATA, opflow.Grid.from_coords([0, 3, 5]), training=training, **QUIET)
+
+
 def test_a_checkpoint_never_replaces_another_file(tmp_path, learned):
     learned.save(tmp_path / "prior")
     with pytest.raises(ValueError, match="not a checkpoint"):

@@ -8,8 +8,6 @@ from pyro.infer import MCMC
 
 import pyro_opflow as opflow
 from pyro_opflow import Sampler
-from pyro_opflow.inference.minibatches import StochasticEnsemble
-from pyro_opflow.inference.target import Target
 
 
 def readings(count):
@@ -30,10 +28,10 @@ def truth(x, y):
 
 
 @pytest.mark.parametrize("count", [500, 30_001])
-def test_sample_is_close_to_the_full_data_posterior(gp, count):
+def test_sample_gives_the_full_data_posterior(gp, count):
     x, y = readings(count)
     result = opflow.sample(model, gp, x, y, **QUIET)
-    assert_posterior(result.posterior["u"], *truth(x, y), slack=0.04)
+    assert_posterior(result.posterior["u"], *truth(x, y))
     assert hasattr(result, "log_likelihood") == (count == 500)
 
 
@@ -48,48 +46,63 @@ def test_resuming_notices_a_change_in_the_last_reading(gp):
         opflow.sample(model, gp, x, y, sampler=Sampler(resume=first), **QUIET)
 
 
-def test_the_kernel_is_close_to_the_full_data_posterior(gp):
+def test_the_kernel_gives_the_full_data_posterior(gp):
     x, y = readings(5000)
     mcmc = MCMC(opflow.PSGLD(model), 600, 10, disable_progbar=True)
     mcmc.run(gp, x, y)
-    assert_posterior(mcmc.get_samples(group_by_chain=True)["u"], *truth(x, y), slack=0.04)
+    assert_posterior(mcmc.get_samples(group_by_chain=True)["u"], *truth(x, y))
 
 
-def test_each_step_reads_one_fresh_minibatch_for_each_chain(gp):
+def test_each_step_of_the_users_own_size_reads_a_fresh_minibatch_and_no_more(gp):
     x, y = readings(1000)
     seen = []
 
     def spy():
         u = pyro.sample("u", gp)
         with pyro.plate("readings", len(x), subsample_size=50) as batch:
-            seen.append(tuple(batch.tolist()))
+            seen.append(batch)
             pyro.sample("y", dist.Normal(gp.at(u, x[batch]), 1.0), obs=y[batch])
 
-    ensemble = StochasticEnsemble(Target(spy), 4, 16)
-    ensemble.warm_up()
-    seen.clear()
-    for _ in range(3):
-        ensemble.move()
-    assert len(seen) == 2 * len(set(seen)) == 24 and {len(batch) for batch in seen} == {50}
+    marks = {}
+
+    def schedule(step):
+        marks[step] = len(seen)
+        return 0.3
+
+    sampler = Sampler(walkers=8, step_size=schedule, steps=6)
+    with pytest.warns(opflow.ConvergenceWarning):
+        opflow.sample(spy, sampler=sampler, **QUIET)
+    batches = [tuple(batch.tolist()) for batch in seen[marks[1] : marks[5]]]
+    assert {len(batch) for batch in batches} == {50}
+    assert len(set(batches)) >= 4 and len(batches) <= 2 * len(set(batches)) < 1000 / 50
 
 
-def test_a_whole_pass_counts_each_reading_of_each_plate_once(gp):
-    first, second = torch.randn(103), torch.randn(17, 2)
+def test_each_reading_of_each_plate_counts_once():
+    first, second = torch.randn(103), 3 + torch.randn(17, 2)
+    first[-1], second[-1] = 30, -40  # They lie in minibatches with places to spare.
 
-    def two_plates(sizes):
-        a = pyro.sample("u", gp)[3]
-        with pyro.plate("first", 103, subsample_size=sizes[0]) as batch:
+    def two_plates():
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        with pyro.plate("first", 103, subsample_size=10) as batch:
             pyro.sample("y", dist.Normal(a, 1.0), obs=first[batch])
-        with pyro.plate("second", 17, subsample_size=sizes[1], dim=-2), pyro.plate("pair", 2):
+        with pyro.plate("second", 17, subsample_size=4, dim=-2), pyro.plate("pair", 2):
             pyro.sample("z", dist.Normal(a, 2.0), obs=pyro.subsample(second, event_dim=0))
 
-    position = torch.randn(1, 2, 3, 12)
-    parts = StochasticEnsemble(Target(lambda: two_plates((10, 4))), 2, 3).evaluate(position)
-    whole = Target(lambda: two_plates((None, None)))(position.flatten(1, 2), {})
-    torch.testing.assert_close(parts.excess.flatten(), whole.excess.flatten(), rtol=1e-5, atol=0)
-    torch.testing.assert_close(
-        parts.gradient.flatten(), whole.gradient.flatten(), rtol=1e-4, atol=1e-4
-    )
+    precision = 1 + 103 + 34 / 4
+    mean = (first.sum() + second.sum() / 4) / precision
+    assert_posterior(opflow.sample(two_plates, **QUIET).posterior["a"], mean, precision**-0.5)
+
+
+def test_minibatches_that_miss_the_telling_readings_bias_nothing():
+    counts = torch.zeros(2000)
+    counts[[7, 1500]] = 1
+
+    def rare():
+        rate = pyro.sample("rate", dist.Gamma(1.0, 1.0))
+        with pyro.plate("days", len(counts), subsample_size=100) as batch:
+            pyro.sample("y", dist.Poisson(rate), obs=counts[batch])
+
+    assert_posterior(opflow.sample(rare, **QUIET).posterior["rate"], 3 / 2001, 3**0.5 / 2001)
 
 
 def test_the_schedule_the_temperature_and_pointwise_terms_are_the_users(gp):
@@ -100,7 +113,7 @@ def test_the_schedule_the_temperature_and_pointwise_terms_are_the_users(gp):
     result = opflow.sample(model, gp, x, y, sampler=sampler, **QUIET)
     mean, sd = truth(x, y)
     assert_posterior(result.posterior["u"], mean, sd / 2, slack=0.04)
-    sizes = result.sample_stats["step_size"].values.reshape(4 * 32, -1)[0]
+    sizes = result.sample_stats["step_size"].values[0, :4]
     assert sizes[0] <= 0.3 and (np.diff(sizes) < 0).all()
     expected = dist.Normal(gp.at(result.posterior["u"].values, x), 1.0).log_prob(y)
     np.testing.assert_allclose(result.log_likelihood["y"], expected, rtol=1e-4)

@@ -45,8 +45,10 @@ def test_every_continuous_support_gives_its_conjugate_posterior():
         pyro.sample("below", dist.Uniform(0.0, top))
         pyro.sample("root", dist.LKJCholesky(2, 1.0))
 
-    posterior = opflow.sample(model, **QUIET).posterior
-    shares = stats.dirichlet([2, 3, 7])
+    result = opflow.sample(model, **QUIET)
+    posterior, shares = result.posterior, stats.dirichlet([2, 3, 7])
+    assert_posterior(result.posterior_predictive["votes"] == 2, 7 / 12, 35**0.5 / 12)
+    assert_posterior(result.posterior_predictive["count"], 39.961, (39.961 + 39.921) ** 0.5)
     assert_posterior(posterior["chance"], stats.beta(11, 4).mean(), stats.beta(11, 4).std())
     assert_posterior(posterior["rate"], 40.001 / 1.001, 40.001**0.5 / 1.001)
     assert_posterior(posterior["shares"], shares.mean(), shares.var() ** 0.5)
@@ -166,23 +168,121 @@ def test_subjects_in_a_plate_give_the_exact_treatment_effect(gp):
     assert_posterior(posterior["u"][:, :, :3], mean[1:37], sd[1:37])
 
 
-def test_a_latent_position_is_kept_inside_the_domain(gp):
+def test_a_latent_position_is_kept_inside_the_domain_and_the_edge_is_reported(gp):
     def model():
         x = pyro.sample("x", dist.Normal(0.0, 3.0))
         pyro.factor("flat", 0 * gp.at(torch.arange(12.0), x[None]))
 
     truth = stats.truncnorm(0, 11 / 3, scale=3)
-    assert_posterior(opflow.sample(model, **QUIET).posterior["x"], truth.mean(), truth.std())
+    with pytest.warns(UserWarning, match="cut off.*outside the domain: axis 'hour'"):
+        result = opflow.sample(model, **QUIET)
+    assert_posterior(result.posterior["x"], truth.mean(), truth.std())
 
 
-def test_invalid_parameters_have_zero_density_though_the_formula_is_finite():
+def test_an_edge_that_only_the_prior_reaches_is_not_reported(gp, recwarn):
     def model():
-        pyro.sample(
-            "y", dist.Poisson(pyro.sample("rate", dist.Normal(1.0, 1.0))), obs=torch.tensor(0.0)
-        )
+        x = pyro.sample("x", dist.Normal(0.0, 6.0))
+        pyro.sample("y", dist.Normal(gp.at(torch.arange(12.0), x[None])[0], 0.1), obs=X[1])
 
-    result = opflow.sample(model, **QUIET)
-    assert_posterior(result.posterior["rate"], stats.halfnorm.mean(), stats.halfnorm.std())
+    assert_posterior(opflow.sample(model, **QUIET).posterior["x"], 4.5, 0.1, slack=0.02)
+    assert not [w for w in recwarn if "edge" in str(w.message)]
+
+
+@pytest.mark.filterwarnings("ignore:the posterior reaches an edge")
+@pytest.mark.parametrize(
+    ("invalid", "log_likelihood"),
+    [
+        (lambda a: observe(dist.Poisson(a), 0.0), lambda a: -a),
+        (lambda a: observe(dist.Bernoulli(a / 9), 0.0), lambda a: np.log1p(-a / 9)),
+        (lambda a: observe(dist.Beta(a, 1.0), 0.9), lambda a: np.log(a) + a * np.log(0.9)),
+        (lambda a: pyro.sample("b", dist.Normal(0.0, a)), np.zeros_like),
+        (lambda a: pyro.sample("b", dist.Uniform(0.0, a)), np.zeros_like),
+        (lambda a: pyro.sample("b", dist.Gamma(2.0, a)), np.zeros_like),
+        (lambda a: pyro.sample("b", opflow.MaternGP(opflow.Grid(3), a, 1.5)), np.zeros_like),
+    ],
+    ids=["rate", "chance", "shape", "scale", "bounds", "latent's rate", "length scale"],
+)
+def test_invalid_parameters_have_zero_density_though_the_formula_is_finite(invalid, log_likelihood):
+    result = opflow.sample(lambda: invalid(normal()), **QUIET)
+    a = np.linspace(1e-6, 6, 6000)
+    weights = np.exp(log_likelihood(a) - a**2 / 2)
+    mean = np.average(a, weights=weights)
+    assert result.posterior["a"].min() > 0
+    assert_posterior(
+        result.posterior["a"], mean, np.average((a - mean) ** 2, weights=weights) ** 0.5
+    )
+
+
+def test_a_nan_among_the_draws_is_never_called_converged():
+    with pytest.warns(opflow.ConvergenceWarning, match="'root'.*NaN"):
+        result = opflow.sample(lambda: pyro.deterministic("root", (normal() + 2).sqrt()), **QUIET)
+    assert not result.posterior.converged
+    assert_posterior(result.posterior["a"], 0, 1)
+
+
+def test_sites_may_have_names_that_xarray_cannot_hold(tmp_path):
+    def model():
+        for shift, name in enumerate(["chain", "draw", "farm/soil", "farm.soil"]):
+            level = pyro.sample(name, dist.Normal(10.0 * shift, 1.0))
+        with pyro.plate("farm/plots", 2):
+            pyro.sample("farm/y", dist.Normal(level, 1.0), obs=torch.full((2,), 33.0))
+
+    opflow.sample(model, **QUIET).to_netcdf(tmp_path / "result.nc")
+    result = az.from_netcdf(tmp_path / "result.nc")
+    result = opflow.sample(model, sampler=opflow.Sampler(resume=result), **QUIET)
+    for name, mean in ("chain_", 0), ("draw_", 10), ("farm.soil_", 20):
+        assert_posterior(result.posterior[name], mean, 1)
+    assert_posterior(result.posterior["farm.soil"], 32, 3**-0.5)
+    assert result.log_likelihood["farm.y"].dims == ("chain", "draw", "farm.plots")
+
+
+def test_a_likelihood_that_masks_its_own_gaps(gp):
+    x, y = torch.cat([X[:1] + 1, X]), torch.cat([torch.tensor([torch.nan]), Y])
+
+    def model():
+        fn = dist.NanMaskedNormal(gp.at(pyro.sample("u", gp), x), NOISE)
+        pyro.sample("y", fn.to_event(1), obs=y)
+
+    assert_posterior(opflow.sample(model, **QUIET).posterior["u"], *exact())
+
+
+@pytest.mark.parametrize("scale", [0.25, 3.0])
+def test_a_scale_around_obs_mask_weighs_only_what_was_observed(scale):
+    def model():
+        precision = pyro.sample("precision", dist.Gamma(4.0, 4.0))
+        with pyro.plate("data", 3), poutine.scale(scale=scale):
+            pyro.sample("y", dist.Normal(0.0, precision**-0.5), obs=Y, obs_mask=Y.isfinite())
+
+    truth = stats.gamma(4 + 1.5 * scale, scale=1 / (4 + scale * float(Y @ Y) / 2))
+    draws = opflow.sample(model, **QUIET).posterior["precision"]
+    assert_posterior(draws, truth.mean(), truth.std())
+
+
+def test_a_site_that_is_only_named_like_obs_masks_keeps_its_mask():
+    def model():
+        a = normal()
+        with pyro.plate("data", 2), poutine.mask(mask=torch.tensor([True, False])):
+            pyro.sample("y_unobserved", dist.Normal(a, 1.0), obs=torch.tensor([2.0, -50.0]))
+        with poutine.mask(mask=torch.tensor(False)):
+            flat = pyro.sample("flat_unobserved", dist.Normal(0.0, 1.0))
+        pyro.sample("gauge", dist.Normal(flat, 1.0), obs=torch.tensor(3.0))
+
+    posterior = opflow.sample(model, **QUIET).posterior
+    assert_posterior(posterior["a"], 1, 0.5**0.5)
+    assert_posterior(posterior["flat_unobserved"], 3, 1)
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_an_improper_prior_takes_the_precision_of_its_model(shape):
+    def model():
+        level = pyro.sample("level", dist.ImproperUniform(dist.constraints.real, (), shape))
+        total = torch.ones(1, level.numel()).double() @ level.reshape(-1)
+        pyro.deterministic("total", total)
+        observe(dist.Normal(level, 0.5).to_event(len(shape)), torch.full(shape, 7.0).double())
+
+    draws = opflow.sample(model, **QUIET).posterior["level"]
+    assert draws.dtype == np.float64
+    assert_posterior(draws, 7, 0.5)
 
 
 def test_float64_and_outer_handlers(gp):
@@ -267,6 +367,8 @@ def local_latent():
             "each with each",
         ),
         (lambda: pyro.factor("wall", normal() - torch.inf), "site 'wall'"),
+        (lambda: observe(dist.Normal(normal() + torch.randn(()), 1), 0.0), "random"),
+        (lambda: pyro.factor("f", normal() * np.random.default_rng().random()), "random"),
         (local_latent, "'a' lies in the subsampled plate"),
     ],
 )

@@ -5,16 +5,28 @@ from pathlib import Path
 
 import pyro_opflow as opflow
 
-LAYERS = ["domain", "flow", "distributions", "training", "inference", "verbs"]
+LAYERS = ["domain", "flow", "distributions", "training", "mcmc", "transport", "ppl", "verbs"]
+
+
+def imported_by(layer):
+    """The package's own folders and modules that a folder imports."""
+    paths, names = list((Path(opflow.__file__).parent / layer).glob("*.py")), set()
+    assert paths
+    for node in (node for path in paths for node in ast.walk(ast.parse(path.read_text()))):
+        if isinstance(node, ast.ImportFrom | ast.Import):
+            assert not getattr(node, "level", 0)
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            names |= {prefix + alias.name for alias in node.names}
+    return {name.split(".")[1] for name in names if name.startswith("pyro_opflow.")}
 
 
 def test_imports_run_one_way():
     for rank, layer in enumerate(LAYERS):
-        for path in (Path(opflow.__file__).parent / layer).glob("*.py"):
-            nodes = ast.walk(ast.parse(path.read_text()))
-            modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-            folders = {name.split(".")[1] for name in modules if name.startswith("pyro_opflow.")}
-            assert not folders & set(LAYERS[rank + 1 :]), path
+        assert not imported_by(layer) & set(LAYERS[rank + 1 :]), layer
+
+
+def test_the_kernels_and_their_driver_stand_alone():
+    assert imported_by("mcmc") == {"mcmc"}
 
 
 def test_importing_loads_nothing_heavy():

@@ -1,5 +1,6 @@
 """The paper's architectures, its two algorithms, its metric and its MAP."""
 
+from dataclasses import replace
 from itertools import combinations
 
 import numpy as np
@@ -26,9 +27,6 @@ from scipy.optimize import minimize
 import pyro_opflow as opflow
 from pyro_opflow import PaperFlow, Sampler, parts
 from pyro_opflow.flow.layers import Colour
-from pyro_opflow.inference import convergence
-from pyro_opflow.inference.plain import PlainEnsemble
-from pyro_opflow.inference.target import Target
 from pyro_opflow.training import paper
 from pyro_opflow.training.paper import wasserstein_term
 
@@ -203,30 +201,29 @@ def test_a_density_with_no_mode_is_said_to_have_none():
 
 
 def test_a_plain_step_is_the_papers_update_of_the_latent_function(learned):
-    prior, size = learned.to(torch.float64), 1e-6
-    ensemble = PlainEnsemble(Target(lambda: readings_model(prior)), 2, 3)
-    ensemble.warm_up()
-    a = prior.base_dist.from_white(ensemble.walkers.position).requires_grad_()
+    prior, paths = learned.to(torch.float64), []
+    for size in 1e-10, 4e-10:
+        sampler = Sampler(precondition=False, step_size=size, steps=4, walkers=100)
+        with pytest.warns(opflow.ConvergenceWarning):
+            u = opflow.sample(readings_model, prior, sampler=sampler, **QUIET).posterior["u"]
+        paths.append(prior.transform.inv(torch.tensor(u.values).view(400, 4, 12)))
+    # The seed gives both runs one noise, so a step is h/2 slope + √h noise with two values of h.
+    short, long = (a[:, 1] - a[:, 0] for a in paths)
+    a = paths[0][:, 0].requires_grad_()
     fit = dist.Normal(prior.at(prior.transform(a), X), NOISE).log_prob(Y).sum()
     slope = torch.autograd.grad(prior.base_dist.log_prob(a).sum() + fit, a)[0]
-    torch.manual_seed(1)
-    torch.rand_like(ensemble.walkers.excess)  # As a move does first.
-    expected = a + size / 2 * slope + size**0.5 * torch.randn_like(a)
-    torch.manual_seed(1)
-    ensemble.move(size**0.5)
-    moved = prior.base_dist.from_white(ensemble.walkers.position)
-    torch.testing.assert_close(moved, expected, atol=size / 100, rtol=0)
+    errors = ((long - 2 * short) / 1e-10 - slope).norm(dim=1) / slope.norm(dim=1)
+    assert errors.quantile(0.9) < 0.01
+    assert_posterior(short.view(4, 100, 12) / 1e-5, 0, 1)
 
 
 @pytest.mark.parametrize("temperature", [1, 4])
-def test_algorithm_2_samples_the_posterior_at_its_temperature(monkeypatch, temperature):
-    monkeypatch.setattr(convergence, "MAX_RHAT", 1.05)
-
+def test_algorithm_2_samples_the_posterior_at_its_temperature(temperature):
     def model():
         pyro.sample("y", dist.Normal(pyro.sample("a", dist.Normal(0.0, 1.0)), 1.0), obs=Y[1])
 
     sampler = Sampler.algorithm_2(1300, 100, 4, rates=(0.4, 0.3), temperature=temperature)
-    result = opflow.sample(model, sampler=sampler, **QUIET)
+    result = opflow.sample(model, sampler=replace(sampler, ess=100), **QUIET)
     assert result.posterior["a"].shape == (4, 300)
     sizes = result.sample_stats["step_size"][0, [0, -1]] / temperature
     np.testing.assert_allclose(sizes, [0.4 * 0.75 ** (103 / 1300), 0.3], rtol=1e-3)

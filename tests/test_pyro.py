@@ -57,6 +57,30 @@ def test_whitening_keeps_plates_and_starting_values(learned):
     torch.testing.assert_close(learned.from_white(guide()["u_white"]), start, atol=1e-3, rtol=0)
 
 
+def test_whitening_keeps_a_masked_priors_density(learned):
+    seen = torch.tensor([True, False, True])
+
+    def model():
+        with pyro.plate("days", 3):
+            pyro.sample("u", learned.expand([3]).mask(seen))
+
+    trace = poutine.trace(opflow.whiten(model)).get_trace()
+    white, u = (trace.nodes[name]["value"] for name in ("u_white", "u"))
+    torch.testing.assert_close(learned.from_white(white), u)
+    log_dets = dist.Normal(0, 1).log_prob(white).sum() - learned.log_prob(u).sum()
+    expected = learned.log_prob(u)[seen].sum() + log_dets
+    torch.testing.assert_close(trace.log_prob_sum(), expected, atol=1e-3, rtol=0)
+
+
+def test_priors_take_what_torchs_distributions_do(learned, gp):
+    for prior in learned, gp:
+        u = prior.sample((3,))
+        assert prior.log_prob(u[:0]).shape == (0,)
+        torch.testing.assert_close(torch.vmap(prior.log_prob)(u), prior.log_prob(u))
+        assert not copy.copy(prior).has_rsample_(False).has_rsample and prior.has_rsample
+    torch.testing.assert_close(learned.transform.with_cache(1)(u), learned.transform(u))
+
+
 def test_predictive_follows_the_posterior_at_new_points(gp):
     u = opflow.sample(readings_model, gp, **QUIET).posterior["u"].values.reshape(-1, 12)[::20]
     new = torch.tensor([1.0, 9.0])

@@ -2,6 +2,8 @@
 
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import arviz as az
 import numpy as np
@@ -9,14 +11,22 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from examples import QUIET, RIGHT_MODE, assert_posterior, exact, readings_model, two_modes
+from examples import (
+    QUIET,
+    RIGHT_MODE,
+    Y,
+    assert_posterior,
+    exact,
+    gaussian_posterior,
+    matern,
+    readings_model,
+    two_modes,
+)
 from scipy import stats
 from scipy.optimize import brentq
 
 import pyro_opflow as opflow
 from pyro_opflow import ConvergenceWarning, Sampler
-from pyro_opflow.inference import convergence, run, sizing
-from pyro_opflow.inference.target import Target
 
 
 class Root(torch.autograd.Function):
@@ -24,7 +34,10 @@ class Root(torch.autograd.Function):
 
     @staticmethod
     def forward(context, a):
-        context.root = brentq(lambda r: r**3 + r - a.item(), -10, 1)
+        try:
+            context.root = brentq(lambda r: r**3 + r - a.item(), -10, 1)
+        except ValueError as error:
+            raise ArithmeticError(error) from None
         return a.new_tensor(context.root)
 
     @staticmethod
@@ -47,47 +60,86 @@ def solver_posterior():
 
 @pytest.fixture
 def ticking(monkeypatch):
-    """A clock that gains a second each time the sampler looks at it."""
-    clock = type("Clock", (), {"monotonic": staticmethod(itertools.count().__next__)})
-    monkeypatch.setattr(run, "time", clock)
+    """Makes a model take `seconds` a run, on a clock that otherwise stands still."""
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+
+    def timed(model, seconds=1.0):
+        def run(*args):
+            now[0] += seconds
+            model(*args)
+
+        return run
+
+    return timed
 
 
 def test_a_scipy_solver_is_looped_over_and_its_failures_are_rejections():
-    with pytest.warns(UserWarning, match="the model raised at .* different signs"):
-        result = opflow.sample(solver_model, **QUIET)
+    with pytest.warns(UserWarning, match="cut off.*ArithmeticError.*different signs"):
+        result = opflow.sample(solver_model, sampler=Sampler(ess=200), **QUIET)
     assert_posterior(result.posterior["a"], *solver_posterior())
     assert result.posterior["a"].max() <= 2
 
 
-def test_the_population_is_sized_to_the_cost(gp):
-    def slow():
-        time.sleep(0.03)
-        solver_model()
-
+@pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning", "ignore:the posterior")
+def test_the_population_is_sized_to_the_cost(gp, ticking):
     def heavy():
         pyro.factor("f", (pyro.sample("u", gp)[0] * torch.ones(500_000)).sin().mean())
 
-    assert sizing.walkers_per_chain(Target(lambda: readings_model(gp)), Sampler()) == 128
-    assert sizing.walkers_per_chain(Target(heavy), Sampler()) == 8
-    assert sizing.walkers_per_chain(Target(slow), Sampler(seconds=10)) == 2
+    def walkers(model, *args):
+        result = opflow.sample(ticking(model), *args, sampler=Sampler(seconds=1), **QUIET)
+        return result.sampler_state["position"].shape[1] // 4
+
+    assert [walkers(readings_model, gp), walkers(heavy), walkers(solver_model)] == [128, 8, 2]
 
 
-def test_a_mistake_in_a_rare_branch_is_no_rejection():
+@pytest.mark.parametrize(
+    ("mistake", "kind"),
+    [
+        (lambda: {}["missing"], KeyError),
+        (lambda: torch.ones(2, 3) @ torch.ones(2), RuntimeError),
+        (lambda: brentq(np.exp, 0, 1), ValueError),
+    ],
+)
+def test_a_mistake_in_a_rare_branch_is_no_rejection(mistake, kind):
     def model():
-        if pyro.sample("a", dist.Normal(0.0, 1.0)) > 2.5:
-            {}["missing"]
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        if a > 3.5:  # Only the data lead there.
+            mistake()
+        pyro.sample("y", dist.Normal(a, 0.5), obs=torch.tensor(4.0))
 
-    with pytest.raises(KeyError):
-        opflow.sample(model, sampler=Sampler(ess=3000), **QUIET)
+    with pytest.raises(kind) as raised:
+        opflow.sample(model, **QUIET)
+    assert type(raised.value) is kind
 
 
-@pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning", "ignore:the model raised")
+@pytest.mark.parametrize(
+    "failure",
+    [
+        lambda: 1 / 0,
+        lambda: torch.linalg.cholesky(-torch.eye(2)),
+        lambda: np.linalg.inv(np.zeros((2, 2))),
+        lambda: dist.Normal(0.0, -1.0, validate_args=True),
+    ],
+    ids=["arithmetic", "torch", "numpy", "validation"],
+)
+def test_a_numerical_failure_rejects_the_point_and_is_reported(failure):
+    def model():
+        if pyro.sample("a", dist.Normal(0.0, 1.0)) > 0.5:
+            failure()
+
+    with pytest.warns(UserWarning, match="cut off.*raises"):
+        result = opflow.sample(model, sampler=Sampler(walkers=4, ess=100), **QUIET)
+    truth = stats.truncnorm(-np.inf, 0.5)
+    assert_posterior(result.posterior["a"], truth.mean(), truth.std())
+
+
+@pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning", "ignore:the posterior")
 def test_a_run_resumed_from_files_in_short_stints_gets_there(ticking, tmp_path):
     result, counts = None, []
     while len(counts) < 60 and not (counts and counts[-1] and result.posterior.converged):
-        result = opflow.sample(
-            solver_model, sampler=Sampler(seconds=250, walkers=8, resume=result), **QUIET
-        )
+        sampler = Sampler(seconds=250, walkers=8, ess=200, resume=result)
+        result = opflow.sample(ticking(solver_model), sampler=sampler, **QUIET)
         result.to_netcdf(path := tmp_path / f"{len(counts)}.nc")
         counts.append(result.posterior.sizes["draw"] if hasattr(result, "posterior") else 0)
         result = az.from_netcdf(path)
@@ -97,7 +149,9 @@ def test_a_run_resumed_from_files_in_short_stints_gets_there(ticking, tmp_path):
 
 def test_a_spent_budget_names_the_site_and_resuming_keeps_the_draws(gp, ticking):
     with pytest.warns(ConvergenceWarning, match=r"time budget before 'u' converged.*resume="):
-        first = opflow.sample(readings_model, gp, sampler=Sampler(seconds=60, ess=2e4), **QUIET)
+        first = opflow.sample(
+            ticking(readings_model), gp, sampler=Sampler(seconds=60, ess=2e4), **QUIET
+        )
     second = opflow.sample(readings_model, gp, sampler=Sampler(ess=2e4, resume=first), **QUIET)
     early, late = (r.posterior["u"].values.reshape(4, 128, -1, 12) for r in (first, second))
     assert not first.posterior.converged and second.posterior.converged
@@ -130,38 +184,52 @@ def test_separate_modes_get_their_weights(seed):
     assert draws[draws > 0].std() == pytest.approx(0.02, rel=0.15)
 
 
-def test_too_few_walkers_to_weigh_the_modes_is_said_aloud(monkeypatch):
-    monkeypatch.setattr(run, "BUDGET", 200)
-    monkeypatch.setattr(run, "PATIENCE", 0)
+def test_too_few_steps_to_weigh_the_modes_is_said_aloud():
     with pytest.warns(ConvergenceWarning, match="before 'a' converged.*separate modes"):
-        result = opflow.sample(two_modes, sampler=Sampler(walkers=4), **QUIET)
+        result = opflow.sample(two_modes, sampler=Sampler(walkers=4, steps=12), **QUIET)
     assert not result.posterior.converged
 
 
-def test_a_slow_run_settles_for_rough_draws_unless_more_was_asked(gp, monkeypatch):
-    monkeypatch.setattr(convergence, "MAX_RHAT", 1.0001)
-    monkeypatch.setattr(run, "PATIENCE", 0)
-    monkeypatch.setattr(run, "BUDGET", 100)
-    with pytest.warns(ConvergenceWarning, match="mixes slowly.*R-hat.*resume="):
-        rough = opflow.sample(readings_model, gp, sampler=Sampler(walkers=4), **QUIET)
-    assert not rough.posterior.converged and "rough" in rough.posterior.ended_by
-    assert az.ess(rough)["u"].min() >= 200 and az.rhat(rough)["u"].max() <= 1.05
-    assert_posterior(rough.posterior["u"], *exact())
-    for sampler in Sampler(resume=rough), Sampler(walkers=4, ess=500):
-        with pytest.warns(ConvergenceWarning, match="step budget"):
-            opflow.sample(readings_model, gp, sampler=sampler, **QUIET)
+def test_a_result_of_version_1_opens_whole_but_is_not_resumed():
+    old = az.from_netcdf(Path(__file__).parent / "saved/version_1_result.nc")
+    prior = opflow.MaternGP(opflow.Grid(3), 0.5, 1.5)
+    with pytest.raises(ValueError, match="sampler state of version 1"):
+        opflow.regress(prior, [0.0, 1.0], [1.0, -1.0], noise=0.1, sampler=Sampler(resume=old))
+    covariance = matern([0, 0.5, 1], 0.5)
+    truth = gaussian_posterior(covariance, np.eye(3)[::2], [1, -1], 0.01 * np.eye(2))
+    assert_posterior(old.posterior["u"], *truth)
+    (ax,) = opflow.plot(old).axes
+    np.testing.assert_array_equal(ax.containers[0][0].get_data(), [[0, 1], [1, -1]])
 
 
-def test_frozen_walkers_after_strides_start_the_run_again(gp, monkeypatch):
-    def frozen(draws):
-        figures = convergence.diagnose(draws)
-        return figures._replace(frozen=figures.frozen + 1)
+@pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt])
+def test_a_failure_while_the_result_is_built_keeps_the_draws(fault):
+    class Fragile(dist.Normal):
+        def expand(self, *_):
+            return self
 
-    monkeypatch.setattr(run, "diagnose", frozen)
-    going = run.Run(Target(lambda: readings_model(gp)), Sampler())
-    going.ensemble.strode = True
-    going.complete()
-    assert going.converged and not going.ensemble.strides
+        def sample(self, *_):
+            raise fault
+
+    def model():
+        pyro.sample("y", Fragile(pyro.sample("a", dist.Normal(0.0, 1.0)), 1.0), obs=torch.ones(()))
+
+    with pytest.warns(UserWarning, match=f"lacks log likelihoods.*{fault.__name__}"):
+        result = opflow.sample(model, **QUIET)
+    assert result.posterior.converged and hasattr(result, "sampler_state")
+    assert_posterior(result.posterior["a"], 0.5, 0.5**0.5)
+
+
+def test_threads_get_what_they_would_one_after_another(gp):
+    def job(seed):
+        result = opflow.sample(readings_model, gp, y=seed * Y, seed=seed, progress=False)
+        return result.posterior["u"].values
+
+    with ThreadPoolExecutor(3) as pool:
+        together = list(pool.map(job, range(3)))
+    for seed, draws in enumerate(together):
+        np.testing.assert_array_equal(draws, job(seed))
+    assert dist.is_validation_enabled()
 
 
 def test_temperature_widens_the_posterior(gp):

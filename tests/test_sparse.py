@@ -10,7 +10,7 @@ from examples import QUIET, assert_posterior, gaussian_posterior, gp_draws, make
 import pyro_opflow as opflow
 from pyro_opflow.domain.ordering import coarse_to_fine, staged
 from pyro_opflow.flow.sparse import SparseFactor
-from pyro_opflow.inference import sites
+from pyro_opflow.ppl import transports
 from pyro_opflow.training import warping
 from pyro_opflow.training.levels import Course
 
@@ -108,7 +108,7 @@ def test_and_is_close_to_the_process_on_other_grids(field, shape):
 
 def test_regression_on_sparse_priors_is_exact(field, monkeypatch):
     make_sparse(monkeypatch, 32)
-    monkeypatch.setattr(sites, "LARGE_PROCESS", 32)
+    monkeypatch.setattr(transports, "LARGE_PROCESS", 32)
     read, y = np.arange(5, 169, 9), np.sin(np.arange(19))
     for prior in field, opflow.MaternGP(field.grid, 0.4, 1.5, mean=1.0):
         centre = prior.from_white(torch.zeros(13, 13)).flatten().numpy()
@@ -116,7 +116,8 @@ def test_regression_on_sparse_priors_is_exact(field, monkeypatch):
             covariance_of(prior), np.eye(169)[read], y - centre[read], 1e-4 * np.eye(19)
         )
         result = opflow.regress(prior, field.grid.points[read], y, noise=0.01, **QUIET)
-        assert result.sampler_state["guide_0_0"].shape == (19, 169)
+        designs = [part.shape for part in result.sampler_state.data_vars.values() if part.ndim == 2]
+        assert (19, 169) in designs  # So it was sampled through a transport map.
         assert_posterior(
             result.posterior["u"].values.reshape(4, -1, 169)[..., ::7],
             (centre + mean)[::7],
@@ -125,7 +126,7 @@ def test_regression_on_sparse_priors_is_exact(field, monkeypatch):
 
 
 def test_a_large_process_made_anew_in_the_model_keeps_its_latent_mean(monkeypatch):
-    monkeypatch.setattr(sites, "LARGE_PROCESS", 4)
+    monkeypatch.setattr(transports, "LARGE_PROCESS", 4)
 
     def model():
         level = pyro.sample("level", dist.Normal(0.0, 1.0))
