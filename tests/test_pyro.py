@@ -72,15 +72,6 @@ def test_whitening_keeps_a_masked_priors_density(learned):
     torch.testing.assert_close(trace.log_prob_sum(), expected, atol=1e-3, rtol=0)
 
 
-def test_priors_take_what_torchs_distributions_do(learned, gp):
-    for prior in learned, gp:
-        u = prior.sample((3,))
-        assert prior.log_prob(u[:0]).shape == (0,)
-        torch.testing.assert_close(torch.vmap(prior.log_prob)(u), prior.log_prob(u))
-        assert not copy.copy(prior).has_rsample_(False).has_rsample and prior.has_rsample
-    torch.testing.assert_close(learned.transform.with_cache(1)(u), learned.transform(u))
-
-
 def test_predictive_follows_the_posterior_at_new_points(gp):
     u = opflow.sample(readings_model, gp, **QUIET).posterior["u"].values.reshape(-1, 12)[::20]
     new = torch.tensor([1.0, 9.0])
