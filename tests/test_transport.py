@@ -11,7 +11,9 @@ from examples import NOISE, QUIET, X, Y, assert_posterior, readings_model, weigh
 
 import pyro_opflow as opflow
 from pyro_opflow import Sampler
+from pyro_opflow.ppl.sampling import Sampling
 from pyro_opflow.transport.gaussian import Dense, Diagonal
+from pyro_opflow.verbs.results import resume
 
 COUNT = 8
 WHO = torch.arange(COUNT).repeat_interleave(2)
@@ -78,16 +80,11 @@ def test_a_steered_run_resumes_in_its_own_coordinates(learned):
         readings_model(learned, y=Y + pyro.sample("bias", dist.Normal(0.0, 0.2)))
 
     first = opflow.sample(model, sampler=Sampler(walkers=32, ess=100), **QUIET)
-    # Steps too short to move show where the resumed walkers stand. A site that is redrawn may go.
-    count = first.posterior.sizes["draw"] // 32
-    sampler = Sampler(resume=first, step_size=1e-12, steps=count + 4)
-    with warnings.catch_warnings(action="ignore", category=opflow.ConvergenceWarning):
-        second = opflow.sample(model, sampler=sampler, **QUIET)
-    u = second.posterior["u"].values.reshape(128, -1, 12)
-    stayed = np.isclose(u[:, count], u[:, count - 1], atol=1e-4)
-    assert stayed[:, 0].any() or stayed[:, -1].any()
-    bias = second.posterior["bias"].values.reshape(128, -1)
-    np.testing.assert_allclose(bias[:, count], bias[:, count - 1], atol=1e-4)
+    sampling = Sampling(model, Sampler())
+    run = resume(sampling, first)
+    last = first.posterior["u"].values.reshape(128, -1, 12)[:, -1]
+    assert run.target.potential.maps
+    np.testing.assert_allclose(sampling.structure.unpack(run.state.values[0])["u"], last, atol=1e-4)
 
 
 def test_a_prior_chosen_by_a_latent_value_is_not_taken_for_fixed(learned):
@@ -129,9 +126,10 @@ def test_subjects_moved_one_by_one_have_the_posterior_found_by_quadrature(learne
 
 @pytest.mark.parametrize("hidden", [False, True], ids=["plain", "never seen in prior draws"])
 def test_a_link_between_subjects_binds(learned, hidden):
-    def link(u):  # No prior draw fits its readings so well.
-        fits = (learned.at(u, HOURS, index=WHO) - READINGS).square().mean() < 0.3
-        return torch.where(fits | (not hidden), 10 - (u[2, 0] - u[7, 0]) ** 2 / 0.02, 0.0)
+    def link(u):
+        gate = pyro.sample("gate", dist.Normal(0.0, 1.0))
+        pyro.sample("gauge", dist.Normal(gate, 0.3), obs=torch.tensor(8.0))
+        return torch.where((gate > 5) | (not hidden), -((u[2, 0] - u[7, 0]) ** 2) / 0.02, 0.0)
 
     with warnings.catch_warnings(action="ignore", category=opflow.ConvergenceWarning):
         result = opflow.sample(
