@@ -84,7 +84,7 @@ def counted_groups(count=200):
     return sampled(model)
 
 
-def slopes(count=150):
+def slopes(count=600):
     """A line for each subject, read far from the origin, so that its two sites are correlated."""
     x = 5 + torch.rand(count, 8)
     y = torch.randn(count, 1) + torch.randn(count, 1) * x + 0.3 * torch.randn_like(x)
@@ -141,6 +141,17 @@ def ordered(count=7):
 
     truth = (count - 1) * torch.special.log_ndtr(LINE) - LINE**2 / 2
     return sampled(model, read=lambda p: p["x"][..., -1], log_density=truth)
+
+
+def rising():
+    """A Matérn curve that must rise at each of its 20 points."""
+    prior = opflow.MaternGP(opflow.Grid(20), 0.3, 2.5)
+
+    def model():
+        u = pyro.sample("u", prior)
+        pyro.factor("rising", torch.where((u.diff() > 0).all(), 0.0, -torch.inf))
+
+    return sampled(model)
 
 
 def noise():
@@ -253,7 +264,18 @@ def learned_subjects():
 
 
 CASES = (
-    *(groups, precise_groups, counted_groups, slopes, funnel, tails, modes, ordered, noise),
-    *(lengthscale, counts, day, dense_day, noisy_day, robust_day, gappy_days, rain, wild_field),
+    *(groups, precise_groups, counted_groups, slopes, funnel, tails, modes, ordered, rising),
+    *(
+        noise,
+        lengthscale,
+        counts,
+        day,
+        dense_day,
+        noisy_day,
+        robust_day,
+        gappy_days,
+        rain,
+        wild_field,
+    ),
     *(subjects, learned_subjects),
 )

@@ -107,7 +107,9 @@ def _figures(draws: Tensor, diverging: Tensor, chains: int, limit: float) -> lis
     undefined, still = draws.isnan().flatten(2).any(2), (draws == draws[..., :1]).all(-1)
     constant = (draws == draws[..., :1, :1]).flatten(2).all(2) | undefined
     scores, tamed = _normal_scores(draws.flatten(2)).view(draws.shape), _tame(draws)
-    folded = (scores.abs() - 0.8) / 0.6  # They show a difference in spread.
+    middle = draws.flatten(2).nanmedian(2).values[..., None, None]
+    # The distances from the median show a difference in spread.
+    folded = _normal_scores((draws - middle).abs().flatten(2)).view(draws.shape)
 
     def halves(x: Tensor) -> Tensor:
         x, half = x.flatten(2).unflatten(2, (chains, -1)), walkers // chains * length // 2

@@ -15,7 +15,6 @@ from torch import Tensor
 MAX_RANK = 256
 MAX_BASIS = 2**18  # Numbers, so that the metric never costs much more than the model.
 UNINFORMED = 0.01  # A direction in which the likelihood's gradient varies less is left alone.
-OUTLIER = 3.0
 
 
 class Stretch(NamedTuple):
@@ -87,12 +86,9 @@ class Metric(NamedTuple):
     @classmethod
     def fit(cls, position: Tensor, score: Tensor, rows: Sequence[Tensor] = ()) -> Metric:
         """From ``(problem, sample, coordinate)`` positions and gradients of the log density."""
-        # A few walkers in the neck of a funnel must not set the scale for all.
-        norm = score.norm(dim=-1, keepdim=True, dtype=torch.float64)
-        weight = (OUTLIER * norm.median(1, keepdim=True).values / norm).nan_to_num(1).clamp(max=1)
-        weight = (weight / weight.norm(dim=1, keepdim=True)).to(position)
-        mean, mean_score = ((weight.square() * v).sum(1, keepdim=True) for v in (position, score))
-        x, score = weight * (position - mean), weight * (score - mean_score)
+        mean, mean_score = position.mean(1, keepdim=True), score.mean(1, keepdim=True)
+        root = position.shape[1] ** 0.5
+        x, score = (position - mean) / root, (score - mean_score) / root
         blocks = []
         for index in rows:
             parts = (v[..., index].transpose(1, 2) for v in (x, score))

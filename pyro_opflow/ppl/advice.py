@@ -11,15 +11,17 @@ from pyro_opflow.mcmc.diagnostics import max_rhat
 from pyro_opflow.mcmc.driver import Outcome
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.stopping import Ending
-from pyro_opflow.ppl.handlers import LogJoint
+from pyro_opflow.ppl.handlers import Batch, LogJoint
 from pyro_opflow.ppl.minibatches import unstack
 from pyro_opflow.ppl.potential import ModelPotential
-from pyro_opflow.ppl.structure import is_failure, replaying
+from pyro_opflow.ppl.structure import ModelError, is_failure, replaying
 
 CARRY_ON = (
     "For more time pass Sampler(seconds=...); sample and regress also take resume=result there."
 )
-NUDGE, NUDGES = 0.25, 128  # How far, in posterior sd, and how many walkers look for an edge.
+# An edge is reported if this share of 1 sd steps cross it, as they do up to 3.3 sd from the mean.
+NUDGES, CROSSING = 256, 0.01
+GAPS = "observes NaN or infinite values: drop or mask them"
 
 
 class ConvergenceWarning(UserWarning):
@@ -32,15 +34,23 @@ def warn(outcome: Outcome, sampler: Sampler) -> None:
     if outcome.run.draws and outcome.ending is not Ending.INTERRUPT:
         potential, position = outcome.run.target.potential, outcome.run.state.position[0]  # type: ignore[attr-defined]
         own, first, second = position[torch.randint(len(position), (3, max(NUDGES, len(position))))]
-        nudged = own + NUDGE * (first - second) / 2**0.5
+        nudged = own + (first - second) / 2**0.5
         undefined = potential(nudged[None], gradient=False)[0][0].isnan()
-        if undefined.any():
+        if undefined.double().mean() > CROSSING:
             warnings.warn(
                 f"the posterior reaches an edge beyond which the model is undefined, and is cut "
-                f"off there: {undefined.double().mean():.1%} of short steps from its draws cross "
+                f"off there: {undefined.double().mean():.1%} of steps from its draws cross "
                 f"it. At one such point, {_cause(potential, nudged[undefined][:1])}",
                 stacklevel=5,
             )
+
+
+def check_readings(potential: ModelPotential) -> None:
+    """Searching for a start would take many passes over all the minibatches to find a gap."""
+    probe, is_subsampled = potential.program.probe, potential.structure.subsampled
+    is_undefined = is_subsampled and potential(probe[None], gradient=False)[0].isnan()
+    if is_undefined and (cause := _cause(potential, probe)).endswith(GAPS):
+        raise ModelError(cause)
 
 
 def no_start(potential: ModelPotential) -> str:
@@ -91,27 +101,31 @@ def _complaint(outcome: Outcome, sampler: Sampler) -> str:
 
 
 def _cause(potential: ModelPotential, position: Tensor) -> str:
-    """Why one point has no density, found by running the model there with validation on."""
+    """Why one point has no density, found by running the model there alone."""
     program, designs = potential.program, {n: s.design for n, s in potential.surrogates.items()}
     point = tree_map(lambda part: part[0], potential.point(position)[0])
-    for batch in unstack(program.batches):
-        joint, error = LogJoint(program.structure, point, batch, designs=designs), None
+
+    def run(batch: Batch, validate: bool) -> tuple[LogJoint, str]:
+        joint = LogJoint(program.structure, point, batch, designs=designs)
         try:
-            with replaying(validate=True), joint:
+            with replaying(validate), joint:
                 program.model()
-        except Exception as raised:
-            if not is_failure(error := raised):
+        except Exception as error:
+            if not is_failure(error):
                 raise
-        names = [name for name, term in joint.terms if not term.isfinite().all()]
-        if "Expected value" in str(error):
-            names += list(joint.values)[-1:]
-        if names and names[0] in program.structure.observed:
-            if not joint.values[names[0]].isfinite().all():
-                return f"site {names[0]!r} observes NaN or infinite values: drop or mask them"
-            if "Expected value" in str(error):
-                return f"site {names[0]!r} observes values outside its support"
+            return joint, f"{type(error).__name__}: {error}".split(", but found")[0][:300]
+        return joint, ""
+
+    for batch in unstack(program.batches):
+        joint, error = run(batch, validate=False)
+        for name in (name for name, term in joint.terms if not term.isfinite().all()):
+            error, is_observed = run(batch, validate=True)[1], name in program.structure.observed
+            if is_observed and not joint.values[name].isfinite().all():
+                return f"site {name!r} {GAPS}"
+            if is_observed and "Expected value" in error:
+                return f"site {name!r} observes values outside its support"
+            reason = f" ({error})" if error else ""
+            return f"site {name!r} is the first whose log density is not finite{reason}"
         if error:
-            return f"it raises {type(error).__name__}: {(str(error).splitlines() or [''])[0]:.300}"
-        if names:
-            return f"site {names[0]!r} is the first whose log density is not finite"
+            return f"it raises {error}"
     return "a function overflows"

@@ -47,7 +47,8 @@ def find_mode(potential: ModelPotential) -> tuple[Tensor, Tensor]:
     count = STARTS if potential.program.maps_walkers and not structure.subsampled else 2
     starts = best(structure.white(count * (1 if structure.subsampled else DRAWS_PER_START)), count)
     position, settled = climb(best(climb(starts, SHARED_STEPS)[0], 1), MAX_STEPS)
-    if not settled:
+    _, gradient, values = density(position)
+    if not settled or gradient is None or not gradient.isfinite().all():
         warnings.warn(
             "the density was still rising where the search ended, so it may have no mode, as when "
             "a latent scale can shrink to nothing or a function can lie on a limit. `sample` "
@@ -55,4 +56,4 @@ def find_mode(potential: ModelPotential) -> tuple[Tensor, Tensor]:
             ConvergenceWarning,
             stacklevel=3,
         )
-    return position[0], density(position)[2][0]
+    return position[0], values[0]

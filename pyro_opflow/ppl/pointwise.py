@@ -67,7 +67,7 @@ def _replay(potential: ModelPotential, draws: Tensor, batch: Batch) -> Notes:
         if program.maps_walkers:
             # Some distributions cannot draw under vmap, though they can be scored.
             with contextlib.suppress(RuntimeError), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "There is a performance drop")
+                warnings.filterwarnings("ignore", "There is a performance drop|An output with one")
                 return mapped(one_of_many, True, randomness="different")(rows)
         return mapped(one, False)(rows)
 
@@ -112,5 +112,5 @@ class _OwnNoise(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in self.FILLERS:
-            args = self.like.new_empty(args[0].shape, dtype=args[0].dtype), *args[1:]
+            args = self.like.new_empty(args[0].shape).to(args[0]), *args[1:]
         return func(*args, **kwargs or {})

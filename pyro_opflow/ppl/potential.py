@@ -104,7 +104,7 @@ class ModelPotential:
 
         def gradient(x: Tensor, walkers: Tensor) -> Tensor:
             def function(leaf: Tensor, rows: slice, stack: Batch) -> Any:
-                own = tree_map(lambda part: part[walkers[rows]], point)
+                own = tree_map(lambda part: part[walkers[rows].to(part.device)], point)
                 own.held[name] = leaf.view(len(leaf), *like.shape)
                 return self._run(LogJoint, _total_alone, own, stack)
 
@@ -161,7 +161,7 @@ class ModelPotential:
                 term = (1 - 1 / self.temperature) / 2 * squares.sum(-1, dtype=torch.float64)
             point.held[name] = u
             overflow = 0 * u.detach().flatten(-len(flow.shape)).sum(-1)
-            terms.append((term + overflow).reshape(len(position), -1))
+            terms.append((term + overflow).reshape(len(position), -1).to(position.device))
         for name in self.surrogates.keys() - self.maps.keys():
             point.readings[name] = self.surrogates[name].readings(position)
         return point, terms

@@ -11,8 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 
 from pyro_opflow.devices import capacity
 from pyro_opflow.distributions.matern import MaternGP
-from pyro_opflow.distributions.opflow import PairedOpFlow
-from pyro_opflow.distributions.prior import FunctionPrior
+from pyro_opflow.distributions.opflow import OpFlow, PairedOpFlow
 from pyro_opflow.domain.interpolation import is_mapped
 from pyro_opflow.flow.transform import OpFlowTransform
 from pyro_opflow.ppl.handlers import Batch, LogJoint, Point, Replay
@@ -152,13 +151,8 @@ class Program:
         class Fixed(LogJoint):
             def latent(self, msg: Any) -> Tensor:
                 name, prior = msg["name"], innermost(msg["fn"])
-                if isinstance(prior, FunctionPrior) and not isinstance(prior, PairedOpFlow):
-                    value = prior.from_white(torch.zeros_like(self.structure.latents[name].like))
-                    is_batch = isinstance(prior, MaternGP) and prior.parameter_shape
-                    if not is_mapped(value) and not is_batch:
-                        flows[name] = prior.flow  # type: ignore[attr-defined]
-                        self.point.held[name] = value + 0 * self.point.noise[name]
-                        self.add(name, 0 * self.point.noise[name])
+                if flow := _fixed_flow(prior):
+                    flows[name], self.point.held[name] = flow, flow.push(self.point.noise[name])
                 return super().latent(msg)
 
         stack = tree_map(lambda batch: torch.cat([batch, batch]), self.one_batch[0][1])
@@ -173,6 +167,16 @@ class Program:
                     self.loop_reason = f"{type(error).__name__}: {error}".split(". ")[0]
         # A model that branches may choose its prior by a latent value.
         self.flows = flows if self.maps_walkers else {}
+
+
+def _fixed_flow(prior: Any) -> OpFlowTransform | None:
+    """The flow of a single function prior that depends on no walker."""
+    if not isinstance(prior, OpFlow | MaternGP) or isinstance(prior, PairedOpFlow):
+        return None
+    if isinstance(prior, MaternGP) and prior.parameter_shape:
+        return None
+    flow = prior.flow
+    return None if any(map(is_mapped, [*flow.buffers(), *flow.parameters()])) else flow
 
 
 def _gradient(total: Tensor, leaf: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport
 
 SAMPLER = Sampler(walkers=16)
 POOL = 4
-BUDGET = 60_000  # Evaluations times values. Large functions can afford fewer.
+BUDGET = 60_000  # Evaluations times values. Below 48 values, an evaluation costs no less.
 VALUES_AT_ONCE, MATRIX_NUMBERS = 2**18, 2**23
 
 
@@ -66,15 +66,16 @@ class Regressions:
         return replace(self, design=design, values=values, transport=transport)
 
 
-def sample_each(prior: Any, design: Tensor, values: Tensor) -> Iterator[Outcome]:
+def sample_each(prior: Any, design: Tensor, values: Tensor, ess: float) -> Iterator[Outcome]:
     flow, size, walkers = prior.flow, design.shape[-1], SAMPLER.chains * SAMPLER.walkers  # type: ignore[operator]
     transport = fit(flow, design[None], values[None, None]) if FlowTransport.suits(flow) else None
     kernel = Cycle(places=places_on(prior, size) if transport else None)
     readings = design.to(prior.dtype), values.to(prior.dtype)
-    target = Regressions(prior, *readings, transport, kernel, BUDGET / size)
+    target = Regressions(prior, *readings, transport, kernel, BUDGET / max(size, 48))
     like = readings[0].new_empty(len(design), walkers, prior.white_shape.numel())
     state = tempering.start(target, like, SAMPLER.chains, POOL)
-    return drive(Run.of(target, state, SAMPLER), SAMPLER)
+    sampler = replace(SAMPLER, ess=ess)
+    return drive(Run.of(target, state, sampler), sampler)
 
 
 def batch_size(prior: Any, readings: int) -> int:

@@ -37,6 +37,7 @@ class Sampling:
     def start(self, values: dict[str, Tensor] | None = None, by_element: bool = True) -> Run:
         """From the prior, or with all walkers at the mode or at unconstrained `values`."""
         potential, sampler = self.potential, self.sampler
+        advice.check_readings(potential)
         walkers = sampler.chains * walkers_per_chain(potential, sampler)
         is_placed = values is not None or sampler.start == "map"
         if sampler.precondition and not is_placed:

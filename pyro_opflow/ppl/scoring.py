@@ -10,6 +10,7 @@ from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor
 from torch.distributions import Distribution, Independent, MixtureSameFamily, transform_to
+from torch.distributions.transforms import _InverseTransform
 from torch.distributions.utils import lazy_property
 
 from pyro_opflow.devices import send
@@ -66,6 +67,8 @@ def on_device(thing: Any, device: torch.device) -> Any:
         return [on_device(part, device) for part in thing]
     if isinstance(thing, Distribution | torch.distributions.Transform | constraints.Constraint):
         thing = copy.copy(thing)
+        if isinstance(vars(thing).get("_inv"), _InverseTransform):
+            thing._inv = None  # It refers back to the original.
         vars(thing).update({name: on_device(part, device) for name, part in vars(thing).items()})
     return thing
 

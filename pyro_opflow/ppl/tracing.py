@@ -12,7 +12,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_opflow.devices import check_float64
+from pyro_opflow.devices import check_float64, follow
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.ppl.reparam import MATCHED, FunctionSite, Standard, reparameterize
 from pyro_opflow.ppl.scoring import innermost, score, support_of
@@ -37,10 +37,15 @@ def trace(model: Callable[[], Any]) -> Structure:
     return _Tracer(torch.float64).run(model)
 
 
+class _Elsewhere(ArithmeticError):
+    """The run so far took the model to be on the CPU, and must be made again."""
+
+
 class _Tracer(Messenger):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
         self.dtype, self.guessed, self.structure = dtype, False, Structure()
+        self.device = torch.device("cpu")
         self.draws: dict[str, list[Tensor]] = defaultdict(list)
         self.maps: dict[str, set[tuple]] = defaultdict(set)
 
@@ -80,6 +85,7 @@ class _Tracer(Messenger):
 
     def _pyro_sample(self, msg: Any) -> None:
         name, fn, structure = msg["name"], msg["fn"], self.structure
+        self._note_device(msg)
         if site_is_subsample(msg):
             if msg["value"] is None and (fn.subsample_size or fn.size) < fn.size:
                 structure.subsampled[name] = fn.size, fn.subsample_size
@@ -101,11 +107,23 @@ class _Tracer(Messenger):
                     f"latent site {name!r} lies in the subsampled plate {thinned[0].name!r}. "
                     "Only observations can be subsampled: give the site a full plate of its own"
                 )
-            msg["value"] = self._draw(name, fn).detach()
+            value = self._draw(name, fn).detach()
+            msg["value"] = follow(value, self.device)
             structure.kept[name] = _site(msg)
         elif not isinstance(innermost(fn), Unit):
             _check_observation(msg)
             structure.observed[name] = _site(msg)
+
+    def _note_device(self, msg: Any) -> None:
+        prior = innermost(msg["fn"])
+        for part in msg["value"], prior, *vars(prior).values():
+            device = getattr(part, "device", None)
+            if isinstance(device, torch.device) and self.device.type == "cpu" != device.type:
+                self.device = device
+                self.draws.clear()
+                self.maps.clear()
+                check_float64(device)
+                raise _Elsewhere
 
     def _draw(self, name: str, fn: Any) -> Tensor:
         support = support_of(fn)

@@ -110,6 +110,8 @@ def _sites(potential: ModelPotential) -> list[str]:
     def suits(name: str) -> bool:
         latent, prior = structure.latents[name], structure.kept[name].prior
         size = math.prod(latent.like.shape[latent.like.ndim - latent.dense_dims :])
+        if latent.like.device != structure.device:
+            return False
         if flow := potential.program.flows.get(name):
             functions = latent.like.numel() // size
             return FlowTransport.suits(flow) and functions * min(size, MAX_HEAD) ** 2 <= MAX_NUMBERS

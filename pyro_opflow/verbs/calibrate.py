@@ -14,11 +14,13 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_opflow.devices import follow
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.ppl.advice import ConvergenceWarning
 from pyro_opflow.ppl.sampling import Sampling
 from pyro_opflow.ppl.scoring import innermost
 from pyro_opflow.ppl.structure import ModelError
+from pyro_opflow.ppl.tracing import trace
 from pyro_opflow.seeding import seeded
 from pyro_opflow.verbs.sample import OPTIONS, bind
 
@@ -87,8 +89,9 @@ def calibrate(
     converged = []
     with seeded(seed), warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # The result counts them.
+        device = trace(bound).device
         for _ in tqdm(range(simulations), desc="calibrate", disable=not progress):
-            with poutine.block(), _Simulate() as world:
+            with poutine.block(), _Simulate(device) as world:
                 bound()
             sampling = Sampling(poutine.condition(bound, world.data), sampler)
             try:
@@ -113,8 +116,9 @@ def calibrate(
 class _Simulate(Messenger):
     """Draws every site, observed or not, from its distribution."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        self.device = device
         self.truth: dict[str, Tensor] = {}
         self.data: dict[str, Tensor] = {}
 
@@ -127,7 +131,8 @@ class _Simulate(Messenger):
                 f"site {name!r} is a factor, scaled or subsampled: it cannot be simulated"
             )
         if msg["value"] is None:
-            msg["value"] = self.truth[name] = fn.sample()
+            msg["value"] = self.truth[name] = follow(fn.sample(), self.device)
         else:
             shape = torch.broadcast_shapes(msg["value"].shape, fn.shape())
-            msg["value"] = self.data[name] = fn.expand(shape[: len(shape) - fn.event_dim]).sample()
+            data = fn.expand(shape[: len(shape) - fn.event_dim]).sample()
+            msg["value"] = self.data[name] = data.to(msg["value"].device)

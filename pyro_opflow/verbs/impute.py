@@ -15,6 +15,7 @@ from tqdm.auto import tqdm
 from pyro_opflow.distributions.prior import MAX_DENSE, FunctionPrior, check_dense, check_single
 from pyro_opflow.domain.detail import off_grid
 from pyro_opflow.domain.kernels import minimise
+from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.stopping import Ending
 from pyro_opflow.ppl import regressions
 from pyro_opflow.ppl.advice import ConvergenceWarning
@@ -91,7 +92,7 @@ def read_for(prior: FunctionPrior, data: Any) -> Examples:
 
 
 def sample_examples(
-    prior: FunctionPrior, examples: Examples, noise: Tensor, progress: bool
+    prior: FunctionPrior, examples: Examples, noise: Tensor, progress: bool, ess: float = Sampler.ess
 ) -> Posteriors:
     largest = _most_readings(examples)
     order = examples.counts.argsort(stable=True)
@@ -103,7 +104,7 @@ def sample_examples(
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
         for rows in order.split(regressions.batch_size(prior, largest)):
             readings = _whitened(prior, examples.readings(rows), noise)
-            outcomes = regressions.sample_each(prior, *readings)
+            outcomes = regressions.sample_each(prior, *readings, ess)
             for problems, run, ending, figures, converged in outcomes:
                 if ending is Ending.INTERRUPT or figures is None:
                     raise KeyboardInterrupt
