@@ -8,6 +8,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from pyro_opflow.devices import check_float64
+
 
 class DomainError(ValueError, ArithmeticError):
     """A value outside a function's domain. To a sampler it is a point of no density."""
@@ -16,6 +18,7 @@ class DomainError(ValueError, ArithmeticError):
 def as_floats(values: Any, what: str) -> Tensor:
     """`values` as a floating tensor that keeps their precision, with NaN where one is missing."""
     if isinstance(values, Tensor):
+        check_float64(values.device)
         if values.is_complex():
             raise ValueError(f"{what} must be real, not complex")
         return values if values.is_floating_point() else values.double()
