@@ -16,6 +16,11 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def follow(value: Tensor, device: torch.device) -> Tensor:
+    """A scalar from the CPU, on `device`. Once broadcast, it would not mix with a GPU's tensors."""
+    return value.to(device) if value.is_cpu and not value.ndim else value
+
+
 def check_float64(device: torch.device) -> None:
     """Covariances are factored, and densities summed, in float64."""
     try:

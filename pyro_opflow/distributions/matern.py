@@ -21,6 +21,7 @@ from pyro_opflow.domain.ordering import coarse_to_fine, staged
 from pyro_opflow.flow.factor import DenseFactor, Factor
 from pyro_opflow.flow.layers import Colour, Rescale
 from pyro_opflow.flow.sparse import DENSE_HEAD, SparseFactor, neighbour_count
+from pyro_opflow.flow.support import Everywhere
 from pyro_opflow.flow.transform import OpFlowTransform
 
 JITTER = 1e-10
@@ -46,7 +47,6 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     """
 
     arg_constraints: ClassVar = {}  # type: ignore[misc]
-    has_rsample = True
 
     def __init__(
         self,
@@ -162,7 +162,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
     @property
     def support(self) -> constraints.Constraint:
-        return constraints.independent(constraints.real, len(self.event_shape))
+        return Everywhere(constraints.real, len(self.event_shape))
 
     @property
     def mean(self) -> Tensor:

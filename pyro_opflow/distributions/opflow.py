@@ -13,6 +13,7 @@ import torch
 from pyro.distributions import TransformedDistribution, constraints
 from torch import Tensor
 
+from pyro_opflow.devices import check_float64
 from pyro_opflow.distributions import storage
 from pyro_opflow.distributions.matern import MaternGP
 from pyro_opflow.distributions.prior import FunctionPrior, check_size
@@ -23,6 +24,7 @@ from pyro_opflow.domain.kernels import Kernel
 from pyro_opflow.flow.layers import ActNorm, Colour, Layer, Whiten
 from pyro_opflow.flow.partitions import OperatorConditioner
 from pyro_opflow.flow.regrid import detail_draws, regrid
+from pyro_opflow.flow.support import Everywhere
 from pyro_opflow.flow.transform import OpFlowTransform
 from pyro_opflow.seeding import seeded
 
@@ -125,11 +127,13 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
             grid.names = self.grid.names
         check_size(grid.size * self.base_dist.channel_count)
         latent = MaternGP(grid, **self._latent(), dtype=self.dtype, device=self.device)
-        moved = self.assemble(latent, regrid(self._layers, self.grid, grid), self._whitens)
-        return moved.expand(self.batch_shape)
+        with torch.device("cpu"):  # Whatever torch's default device is.
+            layers = regrid(self._layers, self.grid, grid)
+        return self.assemble(latent, layers, self._whitens).expand(self.batch_shape)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """A copy on another device or in another dtype; the arguments are `Tensor.to`'s."""
+        check_float64(self.base_dist.loc.float().to(*args, **kwargs).device)
         like = self.base_dist.loc.to(*args, **kwargs)
         latent = MaternGP(self.grid, **self._latent(), dtype=like.dtype, device=like.device)
         layers = [Whiten(latent.factor)] * self._whitens + copy.deepcopy(self._layers)
@@ -181,7 +185,7 @@ class PairedOpFlow(OpFlow):
 
     @property
     def support(self) -> constraints.Constraint:  # type: ignore[override]
-        return constraints.independent(self.transform.codomain.base_constraint, self.grid.ndim)  # type: ignore[attr-defined]
+        return Everywhere(self.transform.codomain.base_constraint, self.grid.ndim)  # type: ignore[attr-defined]
 
     @property
     def white_shape(self) -> torch.Size:

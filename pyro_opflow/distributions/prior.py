@@ -30,6 +30,7 @@ class FunctionPrior:
     batch_shape: torch.Size
     event_shape: torch.Size
     detail: Detail
+    has_rsample = True  # Not torch's property, which `has_rsample_` could not set.
 
     @property
     def channel_count(self) -> int:
@@ -59,15 +60,14 @@ class FunctionPrior:
     def log_prob(self, value: Any) -> Tensor:
         """The exact log density of the values on the grid."""
         value = self._function(value).to(self.device, self.dtype)
-        if self._validate_args:  # type: ignore[attr-defined]
+        # Under vmap, one member of a batch cannot raise.
+        if self._validate_args and not is_mapped(value):  # type: ignore[attr-defined]
             if value.isnan().any():
                 raise ValueError("log_prob needs a value at every point: `impute` fills gaps")
             self._validate_sample(value)  # type: ignore[attr-defined]
         density = self._density(*self.to_white(value))
-        outside = ~self.support.check(value) & ~value.isnan().flatten(-len(self.event_shape)).any(
-            -1
-        )  # type: ignore[attr-defined]
-        return density.where(~outside, -torch.inf)
+        has_gaps = value.isnan().flatten(-len(self.event_shape)).any(-1)
+        return density.where(self.support.check(value) | has_gaps, -torch.inf)  # type: ignore[attr-defined]
 
     def log_prob_at(self, white: Tensor) -> Tensor:
         """That of ``from_white(white)``, without the rounding of the way back."""

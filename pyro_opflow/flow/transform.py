@@ -3,37 +3,38 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 from pyro.distributions import constraints
 from pyro.distributions.torch_transform import TransformModule
 from torch import Tensor, nn
-from torch.distributions import biject_to
 
 from pyro_opflow.devices import capacity
 from pyro_opflow.flow.layers import Confine, Layer
+from pyro_opflow.flow.support import AtMost, Everywhere
 
 VALUES_AT_ONCE = 2**18
 
 
 class OpFlowTransform(TransformModule):
-    """The invertible map from a latent function to data. It caches nothing.
+    """The invertible map from a latent function to data.
 
     :param shape: The event shape of a function.
     :param layers: From latent to data.
+    :param cache_size: 1 to remember the last input and output, even once the weights change.
     """
 
     bijective = True
 
-    def __init__(self, shape: Sequence[int], layers: Iterable[Layer]) -> None:
-        super().__init__(cache_size=0)
+    def __init__(self, shape: Sequence[int], layers: Iterable[Layer], cache_size: int = 0) -> None:
+        super().__init__(cache_size=cache_size)
         self.shape = tuple(shape)
         self.layers = nn.ModuleList(layers)
 
     @property
     def domain(self) -> constraints.Constraint:  # type: ignore[override]
-        return constraints.independent(constraints.real, len(self.shape))
+        return Everywhere(constraints.real, len(self.shape))
 
     @property
     def codomain(self) -> constraints.Constraint:  # type: ignore[override]
@@ -43,13 +44,21 @@ class OpFlowTransform(TransformModule):
             if last.high is None:
                 values = constraints.greater_than_eq(last.low)
             elif last.low is None:
-                values = _AtMost(last.high)
+                values = AtMost(last.high)
             else:
                 values = constraints.interval(last.low, last.high)
-        return constraints.independent(values, len(self.shape))
+        return Everywhere(values, len(self.shape))
+
+    def with_cache(self, cache_size: int = 1) -> Self:
+        """The same map, which shares these weights."""
+        if cache_size == self._cache_size:
+            return self
+        return type(self)(self.shape, cast(Iterable[Layer], self.layers), cache_size)
 
     def push(self, x: Tensor) -> Tensor:
         """From latent to data, as a call does."""
+        if not x.numel():  # Not every operator takes an empty batch: the FFT does not.
+            return x
         parts = []
         for flat in self._parts(x):
             for layer in self.layers:
@@ -59,6 +68,8 @@ class OpFlowTransform(TransformModule):
 
     def pull(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """From data to latent, and the log-determinant of that, in one pass."""
+        if not y.numel():
+            return y, y.flatten(-len(self.shape)).sum(-1)
         parts, totals = [], []
         for flat in self._parts(y):
             total = flat.new_zeros(len(flat))
@@ -90,11 +101,3 @@ class OpFlowTransform(TransformModule):
 
     def __repr__(self) -> str:
         return f"OpFlowTransform({', '.join(type(layer).__name__ for layer in self.layers)})"
-
-
-class _AtMost(constraints.less_than):
-    def check(self, value: Tensor) -> Tensor:
-        return value <= self.upper_bound
-
-
-biject_to.register(_AtMost, lambda limit: biject_to(constraints.less_than(limit.upper_bound)))
