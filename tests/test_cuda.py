@@ -27,8 +27,8 @@ from examples import (
 from pyro.infer import MCMC
 
 import pyro_opflow as opflow
-from pyro_opflow.inference.run import Run
-from pyro_opflow.inference.target import Target
+from pyro_opflow.mcmc.driver import advance
+from pyro_opflow.ppl.sampling import Sampling
 from pyro_opflow.training import loop
 from pyro_opflow.verbs.observations import Observations
 
@@ -120,9 +120,9 @@ def test_regressions_on_a_gaussian_process_are_exact(gp):
     assert inferred.posterior["noise"].min() > 0 and inferred.posterior.converged
 
 
-def test_a_large_gaussian_process_is_guided(monkeypatch):
+def test_a_large_gaussian_process_gets_a_transport_map(monkeypatch):
     make_sparse(monkeypatch, 8)
-    monkeypatch.setattr("pyro_opflow.inference.sites.LARGE_PROCESS", 8)
+    monkeypatch.setattr("pyro_opflow.ppl.transports.LARGE_PROCESS", 8)
     prior = opflow.MaternGP(HOURS, 4.0, 1.5, device="cuda")
     result = opflow.regress(prior, ON_GRID, Y, noise=NOISE, **QUIET)
     assert_posterior(result.posterior["u"], *exact(ON_GRID))
@@ -158,6 +158,7 @@ def test_scalar_sites_may_have_plain_numbers_for_parameters(gp):
     def model():
         gain = pyro.sample("gain", dist.LogNormal(0.0, 1e-3))
         gain = gain * pyro.sample("drift", dist.Gamma(1e4, 1e4))
+        gain = gain * 2 * pyro.sample("share", dist.Beta(1e4, 1e4))
         pyro.sample("y", dist.Normal(gain * gp.at(pyro.sample("u", gp), X), NOISE), obs=Y.cuda())
 
     result = opflow.sample(model, **QUIET)
@@ -217,11 +218,12 @@ def test_sampling_never_waits_for_the_gpu(learned, kind):
         pyro.sample("y", dist.Normal(learned.at(pyro.sample("u", learned), X), noise), obs=y)
 
     chosen = model if kind == "at" else Observations(learned, X, Y, None, None).model
-    run = Run(Target(chosen), opflow.Sampler())
-    run.complete()
+    sampling = Sampling(chosen, opflow.Sampler())
+    run = sampling.finish(sampling.start()).run._replace(draws=())
     with no_waiting():
-        records = run.advance(run.ensemble, 12)[0]
-    assert records.isfinite().all() and not run.target.failures
+        for _ in range(12):
+            run = advance(run, sampling.sampler)
+    assert len(run.draws) == 12 and run.paths()[0].isfinite().all()
 
 
 def test_training_waits_for_the_gpu_only_between_rounds(monkeypatch):
