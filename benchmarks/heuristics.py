@@ -1,9 +1,11 @@
-"""Switch off each of the sampler's heuristics in turn, on the posteriors that it is meant for.
+"""Switch off each of the sampler's heuristics in turn, on the posterior that needs it most.
 
-python benchmarks/heuristics.py [all] [a heuristic's name] ...
+python benchmarks/heuristics.py [a heuristic] ...
+python benchmarks/heuristics.py all       # Every posterior, with nothing switched off.
 """
 
 import math
+import signal
 import sys
 import time
 import warnings
@@ -13,30 +15,48 @@ from unittest.mock import patch
 import numpy as np
 import posteriors
 import pyro
+import torch
 
-SEEDS = 3
+SEEDS, LIMIT = 3, 40  # A run that takes more seconds is cut short, and ends its case.
 
-# For each heuristic: what is replaced, by what, and the cases.
+
+def through_a_line(spline, reading, error):
+    low, high = (spline(torch.full_like(reading, end)) for end in (-1, 1))
+    slope = (high - low) / 2
+    variance = 1 / (1 + (slope / error) ** 2)
+    return variance * slope * (reading - (low + high) / 2) / error**2, variance.sqrt()
+
+
+# For each heuristic: what is replaced, by what, and the posterior.
 SWITCHES = {
-    "non-centring": ("ppl.reparam._location_and_root", None, ""),
     "sinh": ("ppl.tracing.HEAVY", math.inf, "tails"),
-    "gaussian maps": ("ppl.transports.MAX_DENSE_WORK", 0, "precise_groups noise lengthscale"),
-    "flow map": ("transport.flow.FlowTransport.suits", lambda flow: False, "day"),
-    "knots": ("transport.fitting.MAX_KNOTS", 1, "noisy_day subjects"),
-    "scales": ("transport.fitting.ROUNDS", 0, "wild_field dense_day noisy_day"),
-    "unwarp": ("transport.fitting._unwarped", lambda flow, *readings: readings, "rain"),
-    "spline": ("transport.flow._through_spline", None, "day dense_day"),
-    "pcn": ("mcmc.cycle.Cycle._redraw", None, "day dense_day"),
+    "gaussian-map": ("ppl.transports.MAX_DENSE_WORK", 0, "lengthscale"),
+    "flow-map": ("transport.flow.FlowTransport.suits", lambda flow: False, "day"),
+    "following": ("ppl.transports.MAX_LEADERS", 0, "noise"),
+    "refitting": ("ppl.target.ModelTarget.refit", lambda *_: None, "counted_groups"),
+    "noise-levels": ("transport.fitting.MAX_KNOTS", 1, "noisy_day"),
+    "scales": ("transport.fitting.ROUNDS", 0, "wild_field"),
+    "splines": ("transport.flow._through_spline", through_a_line, "dense_day"),
+    "warp": ("transport.fitting._unwarped", lambda flow, *readings: readings, "rain"),
+    "blocks": ("ppl.target.DENSE_SIZE", math.inf, "slopes"),
+    "step-limit": ("mcmc.cycle.MAX_STEP", 2.0, "modes"),
+    "local-steps": ("mcmc.hmc.CALM_FORCE", math.inf, "rain"),
+    "wall-length": ("mcmc.cycle.BLOCKED", 2.0, "ordered"),
+    "wall-metric": ("mcmc.cycle.gaussian_score", lambda position: -position, "rising"),
+    "pcn": ("mcmc.cycle.PCN_MOVES", 0, "day"),
     "jumps": ("mcmc.cycle.JUMPS", 0, "modes"),
-    "short steps": ("mcmc.cycle.MAX_STEP", 2.0, "modes"),
-    "local steps": ("mcmc.hmc.CALM_FORCE", math.inf, "day dense_day robust_day tails"),
-    "outliers": ("mcmc.metric.OUTLIER", 1e30, "day dense_day robust_day"),
-    "walls": ("mcmc.cycle.BLOCKED", 2.0, "ordered"),
-    "blocks": ("ppl.target.DENSE_SIZE", math.inf, "counted_groups subjects"),
     "gibbs": ("ppl.plates.MIN_ELEMENTS", math.inf, "learned_subjects"),
-    "growth": ("mcmc.tempering.GROWTH", 1.0, "counts counted_groups"),
-    "pool": ("ppl.target.POOL", 1, "day robust_day modes"),
+    "growth": ("mcmc.tempering.GROWTH", 1.0, "counted_groups"),
+    "pool": ("ppl.target.POOL", 2, "ordered"),
 }
+
+
+class TooSlow(BaseException):
+    pass
+
+
+def give_up(*_):
+    raise TooSlow
 
 
 @cache
@@ -46,23 +66,32 @@ def case(name):
 
 
 def measure(name):
-    """The mean seconds, the share that converged, and the worst error."""
-    run, start = case(name), time.process_time()
-    converged, errors = np.transpose([run(seed) for seed in range(SEEDS)])
-    seconds = (time.process_time() - start) / SEEDS
-    return f"{seconds:.2g} s, {converged.mean():.0%} converged, error {errors.max():.1f}"
+    run, rows = case(name), []
+    for seed in range(SEEDS):
+        start = time.perf_counter()
+        signal.alarm(LIMIT)
+        try:
+            rows.append((*run(seed), time.perf_counter() - start))
+        except TooSlow:
+            return f"over {LIMIT} s"
+        except ValueError as error:
+            return f"refused: {error}"
+        finally:
+            signal.alarm(0)
+    converged, errors, seconds = np.transpose(rows)
+    return f"{seconds.mean():.2g} s, {converged.mean():.0%} converged, error {errors.max():.1f}"
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGALRM, give_up)
     usual = cache(measure)
     for heuristic in sys.argv[1:] or SWITCHES:
         if heuristic == "all":
-            for name in (case.__name__ for case in posteriors.CASES):
-                print(f"{name}: {usual(name)}", flush=True)
+            for own in posteriors.CASES:
+                print(f"{own.__name__}: {usual(own.__name__)}", flush=True)
             continue
-        target, replacement, names = SWITCHES[heuristic]
-        for name in names.split():
-            with_it = usual(name)
-            with patch(f"pyro_opflow.{target}", replacement):
-                print(f"{heuristic}, {name}: {with_it}; without it {measure(name)}", flush=True)
+        target, replacement, name = SWITCHES[heuristic]
+        with_it = usual(name)
+        with patch(f"pyro_opflow.{target}", replacement):
+            print(f"{heuristic}, on {name}: {with_it}; without it, {measure(name)}", flush=True)

@@ -242,7 +242,7 @@ def wild_field():
     return regressed(prior, grid.points[read], y, noise=0.1)
 
 
-def subjects(prior=None, count=40):
+def subjects(prior=None, count=40, noise=None):
     """Each has a Matérn function and five readings. They share an unknown noise."""
     prior = prior or opflow.MaternGP(HOURLY, 4.0, 1.5, variance=200.0**2)
     who = torch.arange(count).repeat_interleave(5)
@@ -250,17 +250,18 @@ def subjects(prior=None, count=40):
     y = prior.at(prior.sample((count,)), hours, index=who) + 40 * torch.randn(len(who))
 
     def model():
-        noise = pyro.sample("noise", dist.LogNormal(3.0, 1.0))
+        sd = noise or pyro.sample("noise", dist.LogNormal(3.0, 1.0))
         with pyro.plate("subjects", count):
             u = pyro.sample("u", prior)
         with pyro.plate("readings", len(who)):
-            pyro.sample("y", dist.Normal(prior.at(u, hours, index=who), noise), obs=y)
+            pyro.sample("y", dist.Normal(prior.at(u, hours, index=who), sd), obs=y)
 
     return sampled(model)
 
 
 def learned_subjects():
-    return subjects(solar(4)[0])
+    """With a known noise."""
+    return subjects(solar(4)[0], count=16, noise=80.0)
 
 
 CASES = (

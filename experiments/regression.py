@@ -47,7 +47,11 @@ def posteriors(lab, process, read, y, partition, latent, rate, steps):
 
 
 def least_ess(chains):
-    return float(diagnose(chains.flatten(2)[None], chains.flatten(2)[None, ..., 0].isnan(), len(chains)).ess.min())
+    return float(
+        diagnose(
+            chains.flatten(2)[None], chains.flatten(2)[None, ..., 0].isnan(), len(chains)
+        ).ess.min()
+    )
 
 
 def errors(chains, mean, sd):

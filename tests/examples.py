@@ -101,9 +101,9 @@ def readings_model(prior, x=X, y=Y):
         pyro.sample("y", dist.Normal(prior.at(u, x), NOISE), obs=y)
 
 
-def weighted(draws, log_weights):
+def weighted(draws, log_weights, least=2000):
     weights, draws = log_weights.double().softmax(0), draws.double()
-    assert 1 / weights.square().sum() > 2000
+    assert 1 / weights.square().sum() > least
     mean = torch.tensordot(weights, draws, 1)
     return mean.numpy(), torch.tensordot(weights, (draws - mean) ** 2, 1).sqrt().numpy()
 

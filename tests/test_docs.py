@@ -44,7 +44,6 @@ def reduced(monkeypatch, tmp_path):
     monkeypatch.setattr(driver, "decide", lambda *_: Stop(Ending.STEPS))
     monkeypatch.setattr(driver.Run, "of", lambda *parts: begin(*parts).update(length=4, refits=1))
     monkeypatch.setattr(driver, "WINDOWS", 1)
-    monkeypatch.setattr(driver, "MAX_WINDOWS", 1)
     monkeypatch.setattr(cycle, "MOVES", 1)
     monkeypatch.setattr(cycle, "_count", lambda *_: 1)
     monkeypatch.setattr(target, "MAX_WALKERS", 16)

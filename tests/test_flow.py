@@ -10,7 +10,7 @@ from torch.distributions import TransformedDistribution, biject_to
 
 import pyro_opflow as opflow
 from pyro_opflow.distributions.prior import white_log_prob
-from pyro_opflow.flow.bijections import Bend, knob_count
+from pyro_opflow.flow.bijections import Spline, parameter_count
 from pyro_opflow.flow.layers import Confine
 from pyro_opflow.training.levels import Course
 from pyro_opflow.transport.flow import FlowTransport, Knots
@@ -122,10 +122,10 @@ def test_draws_near_the_limits_invert_with_autograds_log_determinant(monkeypatch
 @pytest.mark.parametrize("bins", [0, 1, 6])
 def test_bijections_are_monotone_invertible_and_start_as_the_identity(bins):
     x = torch.linspace(-30, 30, 601).double().requires_grad_()
-    torch.testing.assert_close(Bend(torch.zeros(601, knob_count(bins)).double())(x), x)
-    for knobs in 2 * torch.randn(20, 1, knob_count(bins)).double().expand(-1, 601, -1):
-        y = Bend(knobs)(x)
-        back, log_slope = Bend(knobs).inverse(y)
+    torch.testing.assert_close(Spline(torch.zeros(601, parameter_count(bins)).double())(x), x)
+    for parameters in 2 * torch.randn(20, 1, parameter_count(bins)).double().expand(-1, 601, -1):
+        y = Spline(parameters)(x)
+        back, log_slope = Spline(parameters).inverse(y)
         torch.testing.assert_close(back, x)
         torch.testing.assert_close(-log_slope, torch.autograd.grad(y.sum(), x)[0].log())
 

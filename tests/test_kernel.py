@@ -108,3 +108,16 @@ def test_from_pyro(learned):
     assert data.sample_stats["diverging"].shape == (2, 100)
     expected = dist.Normal(learned.at(data.posterior["u"].values, X), 0.3).log_prob(Y)
     np.testing.assert_allclose(data.log_likelihood["y"], expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_start_far_out_in_heavy_tails_strands_no_walker(gp):
+    def model():
+        u = pyro.sample("u", gp)
+        pyro.sample("y", dist.StudentT(30.0, u[::4], 1e-2).to_event(1), obs=torch.ones(3))
+
+    start = {"u": torch.zeros(12)}
+    mcmc = MCMC(PSGLD(model), 6000, 0, initial_params=start, disable_progbar=True)
+    mcmc.run()
+    assert mcmc.diagnostics()["converged"]["chain 0"]
+    errors = (mcmc.get_samples()["u"][:, ::4] - 1) / 1e-2
+    assert errors.std() == pytest.approx((30 / 28) ** 0.5, rel=0.05)

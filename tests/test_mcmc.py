@@ -143,14 +143,14 @@ def test_one_unadjusted_step_is_preconditioned_sgld():
 
 
 @pytest.mark.parametrize("size", [6, 400])
-def test_the_metric_is_exact_for_a_gaussian_from_any_points(size):
+def test_the_metric_has_a_gaussians_covariance_from_any_points(size):
     design = torch.randn(4, size).double() * torch.tensor([[1e3], [30], [1], [1]]) / size**0.5
     precision, mean = torch.eye(size) + design.T @ design, design.T @ torch.randn(4).double() / 1e3
     x = mean + torch.randn(1, 300, size).double() @ torch.linalg.cholesky(precision).inverse() * 2
     fitted = Metric.fit(x, (mean - x) @ precision)
-    torch.testing.assert_close(
-        fitted.pull_gradient((mean - x) @ precision), -fitted.to_standard(x), atol=0.05, rtol=0.05
-    )
+    torch.testing.assert_close(fitted.centre, x.mean(1, keepdim=True))
+    pulled = fitted.pull_gradient((fitted.centre - x) @ precision)
+    torch.testing.assert_close(pulled, -fitted.to_standard(x), atol=0.05, rtol=0.05)
 
 
 def test_blocks_and_shared_coordinates_compose_into_one_consistent_map():

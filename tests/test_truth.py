@@ -194,3 +194,24 @@ def test_nor_does_pyro(capsys):
     # Each walker gives one draw of which mode it is in, so its path counts for no more.
     assert float(row[1 + header.index("n_eff")]) < 1.5 * 256
     assert runner.diagnostics()["converged"] == {"chain 0": False}
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_no_walker_is_lost_where_rounding_makes_a_density_huge(seed):
+    """In float32, the log density of a gamma with a shape of 1e24 can come out as +1e20."""
+    exposure = torch.logspace(-1, 2, 12)
+    counts = torch.tensor([0.0, 1, 5, 0, 17, 22, 31, 101, 263, 358, 565, 858])
+
+    def model():
+        shape = pyro.sample("shape", dist.LogNormal(1.5, 1.0))
+        rate = pyro.sample("rate", dist.LogNormal(0.0, 1.0))
+        with pyro.plate("group", 12):
+            own = pyro.sample("own", dist.Gamma(shape, rate))
+            pyro.sample("counts", dist.Poisson(own * exposure), obs=counts)
+
+    logs = torch.cartesian_prod(*[torch.linspace(-5, 7, 400).double()] * 2)
+    shape, rate = logs.exp().T[..., None]
+    fits = dist.GammaPoisson(shape, rate / exposure).log_prob(counts).sum(1)
+    truth = weighted(logs[:, 0], fits - (logs - torch.tensor([1.5, 0])).square().sum(1) / 2, 100)
+    result = opflow.sample(model, seed=seed, progress=False)
+    assert_posterior(np.log(result.posterior["shape"]), *truth)

@@ -9,25 +9,25 @@ MAX_LOG_SLOPE = 4.0
 SPLINE_RANGE = 4.0  # Beyond it the map is linear, so that no draw blows up.
 
 
-def knob_count(bins: int) -> int:
+def parameter_count(bins: int) -> int:
     return 2 + max(3 * bins - 1, 0)
 
 
-class Bend:
+class Spline:
     """An affine map of each value, after a rational-quadratic spline (Durkan et al., 2019).
 
-    :param knobs: ``(..., knob)``: a shift, a log-scale and, for a spline, `3 * bins - 1` more.
+    :param parameters: A shift, a log-scale and, with bins, `3 * bins - 1` more, last.
         All zeros give the identity.
     :param unit: What the outputs are measured in.
     """
 
-    def __init__(self, knobs: Tensor, unit: Tensor | None = None) -> None:
-        self.shift, self.log_scale = knobs[..., 0], _squash(knobs[..., 1], MAX_LOG_SCALE)
+    def __init__(self, parameters: Tensor, unit: Tensor | None = None) -> None:
+        self.shift, self.log_scale = parameters[..., 0], _squash(parameters[..., 1], MAX_LOG_SCALE)
         if unit is not None:
             self.shift, self.log_scale = self.shift / unit, self.log_scale - unit.log()
-        self.scale, self.is_affine = self.log_scale.exp(), knobs.shape[-1] == 2
+        self.scale, self.is_affine = self.log_scale.exp(), parameters.shape[-1] == 2
         if not self.is_affine:
-            self.knots = _knots(knobs[..., 2:])
+            self.knots = _knots(parameters[..., 2:])
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.is_affine:
@@ -72,9 +72,9 @@ def _squash(x: Tensor, bound: float) -> Tensor:
     return x * torch.rsqrt(1 + (x / bound).square())
 
 
-def _knots(knobs: Tensor) -> Tensor:
+def _knots(parameters: Tensor) -> Tensor:
     """Rows of inputs, outputs and slopes at the knots; the slope is 1 at both ends."""
-    positive = pad(_squash(knobs, MAX_LOG_SLOPE), (0, 1)).exp().unflatten(-1, (3, -1))
+    positive = pad(_squash(parameters, MAX_LOG_SLOPE), (0, 1)).exp().unflatten(-1, (3, -1))
     ends = positive[..., :2, :].cumsum(-1)
     ends = ends * (2 * SPLINE_RANGE / ends[..., -1:])
     return torch.cat(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.flow.bijections import knob_count
+from pyro_opflow.flow.bijections import parameter_count
 from pyro_opflow.flow.factor import Factor
 from pyro_opflow.flow.operator import NeuralOperator
 
@@ -46,12 +46,12 @@ class LevelConditioner(nn.Module):
 
 
 class Unconditional(nn.Module):
-    """The knobs of the first level, which has nothing to look at."""
+    """The parameters of the first level, which has nothing to look at."""
 
     def __init__(self, bins: int) -> None:
         super().__init__()
         self.bins = bins
-        self.knobs = nn.Parameter(torch.zeros(1, knob_count(bins)))
+        self.knobs = nn.Parameter(torch.zeros(1, parameter_count(bins)))
 
     def forward(self, nothing: Tensor) -> Tensor:
         # Scaled so that these few weights learn as fast as a network's outputs.

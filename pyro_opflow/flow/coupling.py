@@ -2,15 +2,15 @@
 
 from torch import Tensor, nn
 
-from pyro_opflow.flow.bijections import Bend
+from pyro_opflow.flow.bijections import Spline
 from pyro_opflow.flow.layers import Layer
 
 
 class Coupling(Layer):
-    """Bends the values at `target` by amounts that depend on the values at `source`.
+    """Transforms the values at `target` by amounts that depend on the values at `source`.
 
     The two sets of positions are the partition. `conditioner` maps ``(..., source)`` to the
-    bijection's knobs, ``(..., target, knob)``: a shift, a log-scale, and any for a spline.
+    parameters of a `Spline`, ``(..., target, parameter)``.
     """
 
     source: Tensor
@@ -24,12 +24,12 @@ class Coupling(Layer):
 
     def forward(self, x: Tensor) -> Tensor:
         source, target = self._positions(x)
-        bend = Bend(self.conditioner(x.gather(-1, source)))
-        return x.scatter(-1, target, bend(x.gather(-1, target)))
+        spline = Spline(self.conditioner(x.gather(-1, source)))
+        return x.scatter(-1, target, spline(x.gather(-1, target)))
 
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
         source, target = self._positions(y)
-        x, log_slopes = Bend(self.conditioner(y.gather(-1, source))).inverse(y.gather(-1, target))
+        x, log_slopes = Spline(self.conditioner(y.gather(-1, source))).inverse(y.gather(-1, target))
         return y.scatter(-1, target, x), log_slopes.sum(-1)
 
     def _positions(self, x: Tensor) -> tuple[Tensor, Tensor]:

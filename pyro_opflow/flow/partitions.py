@@ -70,9 +70,9 @@ class OperatorConditioner(nn.Module):
         rows = known.reshape(batch.numel(), len(self.source))
         function = rows.new_zeros(len(rows), size).scatter(1, self.source.expand(rows.shape), rows)
         coordinates = self.coordinates.to(rows).expand(len(rows), *self.coordinates.shape)
-        knobs = self.operator(torch.cat([function.unflatten(1, self.shape), coordinates], 1))
-        if knobs.shape[1:] != (wanted := (2 * self.shape[0], *self.shape[1:])):
+        parameters = self.operator(torch.cat([function.unflatten(1, self.shape), coordinates], 1))
+        if parameters.shape[1:] != (wanted := (2 * self.shape[0], *self.shape[1:])):
             raise ValueError(
-                f"an operator must give the shape {wanted}, not {tuple(knobs.shape[1:])}"
+                f"an operator must give the shape {wanted}, not {tuple(parameters.shape[1:])}"
             )
-        return knobs.reshape(*batch, 2, size)[..., self.target].mT
+        return parameters.reshape(*batch, 2, size)[..., self.target].mT

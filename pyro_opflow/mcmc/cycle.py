@@ -14,10 +14,9 @@ from pyro_opflow.mcmc.metric import Metric, gaussian_score
 from pyro_opflow.mcmc.pcn import pcn
 from pyro_opflow.mcmc.state import Info, Potential, State
 
-# For each effort: HMC's rate of acceptance, the length of a trajectory, and the most steps in one.
-EFFORTS = (0.7, 1.5, 12), (0.7, 3.0, 24), (0.8, 4.0, 48)
+QUICK, THOROUGH = (1.5, 12), (3.0, 32)  # The length of a trajectory, and the most steps in one.
 MAX_STEP = 0.8  # A longer one may suit most walkers, and yet strand those of a minor mode.
-PCN_ACCEPTANCE, BLOCKED = 0.3, 0.6
+ACCEPTANCE, PCN_ACCEPTANCE, BLOCKED = 0.7, 0.3, 0.6
 MOVES, MEMORY, TRAIL, JUMPS = 2, 1024, 8, 4
 PCN_MOVES, PCN_COVER = 2, 1.5
 
@@ -48,13 +47,14 @@ class Cycle:
     :param blocks: Coordinates that get a metric of their own, each as ``(block, coordinate)``.
     :param places: For `pcn`, which makes most of the moves if they are given.
     :param schedule: The user's step size at each move, in place of the adapted one.
-    :param adjusted: Without it, a scheduled move is one step of SGLD.
+    :param minibatches: Whether an exact value costs many gradients. A scheduled move is then one
+        step of SGLD, which needs none.
     """
 
     blocks: Sequence[Tensor] = ()
     places: Tensor | None = None
     schedule: Callable[[int], float] | None = None
-    adjusted: bool = True
+    minibatches: bool = False
 
     def init(self, potential: Potential, state: State) -> Tuning:
         state, ones = state.with_gradient(potential), torch.ones_like(state.beta)
@@ -68,7 +68,7 @@ class Cycle:
     def step(
         self, potential: Potential, state: State, tuning: Tuning, move: int
     ) -> tuple[State, Info]:
-        if self.schedule and not self.adjusted:
+        if self.schedule and self.minibatches:
             size = torch.full_like(tuning.step_size, self.schedule(move))
             return sgld(potential, state, tuning.metric, size)
         for _ in range(JUMPS if tuning.modes.centres.shape[1] else 0):
@@ -81,9 +81,9 @@ class Cycle:
         return hmc(potential, state, tuning.metric, size, tuning.steps, not self.schedule)[:2]
 
     def adapt(
-        self, potential: Potential, state: State, tuning: Tuning, effort: int
+        self, potential: Potential, state: State, tuning: Tuning, thorough: bool
     ) -> tuple[State, Tuning]:
-        acceptance, longest, most_steps = EFFORTS[effort]
+        longest, most_steps = THOROUGH if thorough else QUICK
         metric, step_size, length, window, memory, trail, modes, *_ = tuning
         position, gradient = memory.unbind(1)
         score = state.beta[..., None].to(gradient) * gradient - position
@@ -96,16 +96,18 @@ class Cycle:
                 window = _nudge(window, 3 * (rate - PCN_ACCEPTANCE), 0.02, 4.0)
             steps = _count(length.clamp(max=longest) / step_size, most_steps)
             state, info, blocked = hmc(potential, state, metric, step_size.minimum(length), steps)
-            surplus = (info.acceptance_rate - acceptance).masked_fill(blocked, 0)
+            surplus = (info.acceptance_rate - ACCEPTANCE).masked_fill(blocked, 0)
             step_size = _nudge(step_size, 2 * surplus, 1e-6, MAX_STEP)
             length = _nudge(length, 3 * (BLOCKED - blocked.double()), 1e-6, 4.0)
             has_walls |= bool(blocked.double().mean() > BLOCKED / 2)
             memory = _remember(memory, state)
-            if effort:
+            if thorough:
                 trail = torch.cat([trail[:, :, 1 - TRAIL :], state.position[:, :, None]], 2)
         modes = Modes.fit(trail, metric) if trail.shape[2] == TRAIL else modes
         steps = _count(length.clamp(max=longest) / step_size, most_steps)
-        counts = steps, max(_count(PCN_COVER / window, most_steps), 2), has_walls
+        # Redraws are cheap beside a trajectory, so they may as well be as many as its steps.
+        redraws = max(_count(PCN_COVER / window, most_steps), 1 if self.minibatches else steps)
+        counts = steps, redraws, has_walls
         return state, Tuning(metric, step_size, length, window, memory, trail, modes, *counts)
 
     def _redraw(self, potential: Potential, state: State, tuning: Tuning) -> tuple[State, Tensor]:

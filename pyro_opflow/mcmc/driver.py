@@ -19,9 +19,10 @@ from pyro_opflow.mcmc import tempering
 from pyro_opflow.mcmc.diagnostics import Diagnostics, diagnose
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.state import Info, Kernel, State
-from pyro_opflow.mcmc.stopping import MAX_EFFORT, Ending, Extend, Restart, Stop, decide
+from pyro_opflow.mcmc.stopping import Ending, Extend, Restart, Stop, decide
 
-WINDOWS, MAX_WINDOWS, REFITS = 2, 30, 3
+WINDOWS, REFITS = 2, 3
+WINDOWS_FROM_A_POINT = 16  # They stand in for tempering, and all but the last few drop stragglers.
 LENGTH, MIN_LENGTH = 12, 4
 
 
@@ -49,15 +50,14 @@ class Target(Protocol):
 
 class Progress(NamedTuple):
     """
-    :ivar windows: Of tuning, still to come. `waited` counts those done at this beta.
+    :ivar windows: Of tuning, still to come.
     :ivar length: The draws to make before the next diagnostics, one in every `spacing` moves.
     :ivar spent: Evaluations since warm-up first ended, of which the present draws took `cost`.
     """
 
     windows: int = 1
-    waited: int = 0
     refits: int = REFITS
-    effort: int = 0
+    thorough: bool = False
     length: int = LENGTH
     spacing: int = 1
     moves: int = 0
@@ -129,7 +129,7 @@ def drive(
             shortfalls, now = figures.shortfalls(sampler.ess, sampler.chains), run.progress
             grown = now.length * now.spacing / (_first_length(run.state, sampler) * sampler.thin)
             affordable = (run.target.budget - now.spent) / max(now.cost, 1)
-            action = decide(shortfalls, now.effort, grown, affordable)
+            action = decide(shortfalls, now.thorough, grown, affordable)
             if isinstance(action, Stop):
                 yield _outcome(active, run, sampler, figures, action.ending)
                 return
@@ -155,40 +155,27 @@ def advance(run: Run, sampler: Sampler) -> Run:
         spent, cost = progress.spent + counted.calls, progress.cost + counted.calls
         return run.update(moves=progress.moves + count, spent=spent, cost=cost)
     if progress.windows:
-        target, before = target.near(state)
-        state, tuning = target.kernel.adapt(target, before, tuning, progress.effort)
-        waited, windows = progress.waited + 1, progress.windows - 1
-        if not windows and waited < MAX_WINDOWS and _is_unsettled(before, state):
-            windows = 1
+        if progress.windows > 2 * WINDOWS:
+            state = tempering.drop_stragglers(state, sampler.chains)
+        target, state = target.near(state)
+        state, tuning = target.kernel.adapt(target, state, tuning, progress.thorough)
         run = run._replace(target=target, state=state, tuning=tuning)
-        return run.update(windows=windows, waited=waited)
+        return run.update(windows=progress.windows - 1)
     if (state.beta < 1).any():
         state = tempering.temper(state, sampler.chains)
         windows = 1 if (state.beta < 1).any() else WINDOWS
-        return run._replace(state=state).update(windows=windows, waited=0)
+        return run._replace(state=state).update(windows=windows)
     if not (refitted := target.refit(state)):
         return run.update(refits=0)
     target, state = refitted[0], State.at(*refitted, state.beta)
     run = run._replace(target=target, state=state, tuning=target.kernel.init(target, state))
-    return run.update(windows=_windows(progress.effort), waited=0, refits=progress.refits - 1)
+    return run.update(windows=WINDOWS * (1 + progress.thorough), refits=progress.refits - 1)
 
 
 def _first_length(state: State, sampler: Sampler) -> int:
     if sampler.steps:
         return (sampler.steps - sampler.burn_in) // sampler.thin
     return max(LENGTH, math.ceil(2 * sampler.ess / state.position.shape[1]))
-
-
-def _is_unsettled(before: State, after: State) -> bool:
-    """Whether few walkers moved; or, once beta is 1, their log density rose or fell as one."""
-    moved = (before.position != after.position).any(-1).double().mean(1)
-    change = (after.log_density - before.log_density).clamp(-1e30, 1e30)
-    drifts = change.mean(1).abs() > 3 * change.std(1) / change.shape[1] ** 0.5
-    return bool(((moved < 0.4) | drifts & (after.beta[:, 0] == 1)).double().mean() >= 0.5)
-
-
-def _windows(effort: int) -> int:
-    return WINDOWS * (1 + 2 * effort)
 
 
 def _judge(run: Run, sampler: Sampler) -> tuple[Diagnostics, Tensor]:
@@ -204,13 +191,11 @@ def _passes(figures: Diagnostics, sampler: Sampler) -> Tensor:
 def _carry_on(run: Run, action: Restart | Extend, figures: Diagnostics, sampler: Sampler) -> Run:
     draws, progress = run.draws, run.progress
     if isinstance(action, Restart):
-        effort = min(progress.effort + 1, MAX_EFFORT)
-        run = run._replace(draws=(), discarded=draws).update(effort=effort, cost=0)
-        if effort > progress.effort:  # Better tuning may need no more than short paths.
-            run = run.update(length=_first_length(run.state, sampler), spacing=sampler.thin)
-        else:
-            run = run.update(spacing=2 * progress.spacing)
-        return run.update(windows=_windows(effort), waited=0, refits=2)
+        run = run._replace(draws=(), discarded=draws)
+        run = run.update(windows=2 * WINDOWS, refits=1, thorough=True, cost=0)
+        if progress.thorough:
+            return run.update(spacing=2 * progress.spacing)
+        return run.update(length=_first_length(run.state, sampler), spacing=sampler.thin)
     length, spacing = math.ceil(action.growth * len(draws)), progress.spacing
     repetitive = 4 * figures.ess.amin(1).median() < len(draws) * run.state.position.shape[1]
     kept = draws[action.burn * min((length - len(draws)) // 4, len(draws)) :]

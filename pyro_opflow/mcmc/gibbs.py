@@ -41,9 +41,11 @@ class Gibbs:
         return tuning, self.shared_kernel.init(*self._shared(potential, state.position, state.beta))
 
     def adapt(
-        self, potential: Potential, state: State, tuning: tuple, effort: int
+        self, potential: Potential, state: State, tuning: tuple, thorough: bool
     ) -> tuple[State, tuple]:
-        return self._sweep(potential, state, tuning, lambda kernel, *at: kernel.adapt(*at, effort))
+        return self._sweep(
+            potential, state, tuning, lambda kernel, *at: kernel.adapt(*at, thorough)
+        )
 
     def step(
         self, potential: Potential, state: State, tuning: tuple, move: int

@@ -46,11 +46,12 @@ def hmc(
     heating = half_square(momentum + angle / 2 * force) - kinetic
     log_ratio = end.log_density - state.log_density - heating
     blocked = end.log_likelihood.isinf() & (heating < DIVERGENCE)
-    diverging = ~blocked & ~(log_ratio > -DIVERGENCE)
+    # Far out, rounding can make a density seem huge. The way back would be refused too.
+    diverging = ~blocked & ~(log_ratio.abs() < DIVERGENCE)
     if jitter:
         noise_back = noise + (_stiffness(force) - stiffness) / JITTER
         log_ratio = log_ratio + (noise.square() - noise_back.square()) / 2
-    state, probability = metropolis(state, end, log_ratio)
+    state, probability = metropolis(state, end, log_ratio.masked_fill(diverging, -torch.inf))
     return state, Info(probability, diverging, size.square(), state.log_density), blocked
 
 

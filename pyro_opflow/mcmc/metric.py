@@ -94,11 +94,7 @@ class Metric(NamedTuple):
             parts = (v[..., index].transpose(1, 2) for v in (x, score))
             blocks.append(block := Blockwise(index, Stretch.fit(*parts)))
             x, score = block(x, -1), block(score)
-        rough = cls(mean, tuple(blocks), Stretch.fit(x, score))
-        # A Newton step finds the centre more exactly than the walkers' mean does.
-        return rough._replace(
-            centre=rough.from_standard(rough.pull_gradient(mean_score).clamp(-3, 3))
-        )
+        return cls(mean, tuple(blocks), Stretch.fit(x, score))
 
 
 def gaussian_score(position: Tensor) -> Tensor:

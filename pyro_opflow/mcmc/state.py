@@ -75,8 +75,8 @@ class Kernel(Protocol):
     def init(self, potential: Any, state: State) -> Any:
         """A first tuning."""
 
-    def adapt(self, potential: Any, state: State, tuning: Any, effort: int) -> tuple[State, Any]:
-        """A few moves that improve the tuning. `effort` is 0 at first, and up to `MAX_EFFORT`."""
+    def adapt(self, potential: Any, state: State, tuning: Any, thorough: bool) -> tuple[State, Any]:
+        """A few moves that improve the tuning. It is `thorough` once a quick one has failed."""
 
     def step(self, potential: Any, state: State, tuning: Any, move: int) -> tuple[State, Info]:
         """Move number `move`."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from pyro_opflow.mcmc.diagnostics import Shortfalls
 
-MAX_EFFORT = 2
 FAR = 4.0  # A run that needs this many times its draws is worth tuning again.
 
 
@@ -22,7 +21,7 @@ class Stop(NamedTuple):
 
 
 class Restart(NamedTuple):
-    """Take the draws so far for warm-up, and tune again with more effort."""
+    """Take the draws so far for warm-up, and tune again, thoroughly."""
 
 
 class Extend(NamedTuple):
@@ -33,7 +32,7 @@ class Extend(NamedTuple):
 
 
 def decide(
-    shortfalls: Shortfalls, effort: int, grown: float, affordable: float
+    shortfalls: Shortfalls, thorough: bool, grown: float, affordable: float
 ) -> Stop | Restart | Extend:
     """For problems that have not converged. With several, the median one counts.
 
@@ -46,7 +45,7 @@ def decide(
     if affordable <= 0:
         return Stop(Ending.STEPS)
     is_slow = mixing > 1 and max(mixing, grown) > FAR
-    if drift > 1 or (effort < MAX_EFFORT and (bunching > 1 or is_slow)):
+    if drift > 1 or (not thorough and (bunching > 1 or is_slow)):
         return Restart()
     if bunching > 1 and needed <= 1:
         return Stop(Ending.FLAW)

@@ -57,6 +57,14 @@ def temper(state: State, chains: int) -> State:
     return state.select(chosen)._replace(beta=torch.where(rise < room, state.beta + rise, 1.0))
 
 
+def drop_stragglers(state: State, chains: int) -> State:
+    """Replace the walkers whose density is far below their chain's. That ignores minor modes."""
+    heights = state.log_density.unflatten(1, (chains, -1))
+    best, middle = heights.amax(-1, keepdim=True), heights.median(-1, keepdim=True).values
+    is_kept = (heights >= middle - 3 * (best - middle)).flatten(1)
+    return state.select(resample(is_kept.to(heights).log(), chains, is_kept.shape[1]))
+
+
 def next_increment(log_likelihood: Tensor, room: Tensor, chains: int, share: float) -> Tensor:
     """The largest rise of beta, up to `room`, that keeps a `share` of the walkers effective."""
     aim = share * log_likelihood.isfinite().sum(1, keepdim=True)

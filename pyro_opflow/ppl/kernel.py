@@ -20,7 +20,7 @@ from pyro_opflow.seeding import seeded
 class PSGLD(MCMCKernel):
     """Preconditioned (stochastic gradient) Langevin dynamics, for `pyro.infer.MCMC`.
 
-    Each chain of `MCMC` runs the engine behind `sample` until its diagnostics pass, and then
+    Each chain of `MCMC` runs the sampler behind `sample` until its diagnostics pass, and then
     hands out its walkers' draws, making more as needed. So `warmup_steps` costs
     and changes nothing. Draws are the latent sites' own values, and `transforms` is empty.
 
@@ -112,7 +112,8 @@ class PSGLD(MCMCKernel):
             assert outcome.diagnostics
             values, info = outcome.run.paths()
             correlation_time = values.shape[1:3].numel() / float(outcome.diagnostics.ess.min())
-            stride = max(round(correlation_time), 1) if outcome.converged else 1
+            # This much thinning loses little of the ESS, so few draws need be handed out.
+            stride = max(round(correlation_time / 3), 1) if outcome.converged else 1
             diverging = info.diverging[0].tolist()
             for walker in torch.randperm(values.shape[1]).tolist():
                 for draw in range(0, values.shape[2], stride):

@@ -42,9 +42,11 @@ def unstack(batches: list[tuple[float, Batch]]) -> Iterator[Batch]:
 
 
 def random_batch(structure: Structure) -> Batch:
-    """A stack of one minibatch."""
-    like = structure.white(0)
+    """A stack of minibatches. Beside a test on all the readings, a thirtieth of them is cheap."""
+    plates, like = structure.subsampled, structure.white(0)
+    affordable = max(total // size for total, size in plates.values()) // 30
+    count = max(1, min(affordable, READINGS_PER_CALL // sum(size for _, size in plates.values())))
     return {
-        name: (torch.randint(total, (1, size), device=like.device), like.new_ones(1, size))
-        for name, (total, size) in structure.subsampled.items()
+        name: (torch.randint(total, (count, size), device=like.device), like.new_ones(count, size))
+        for name, (total, size) in plates.items()
     }

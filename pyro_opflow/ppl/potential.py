@@ -43,8 +43,8 @@ class ModelPotential:
     def __call__(
         self, position: Tensor, gradient: bool = True, exact: bool = True, termwise: bool = False
     ) -> Evaluation:
-        """With an `anchor`, the gradient reads one minibatch, and so does a value that need not
-        be `exact`. With `termwise`, the values are the terms of the log likelihood."""
+        """With an `anchor`, the gradient reads a few minibatches, and so does a value that need
+        not be `exact`. With `termwise`, the values are the terms of the log likelihood."""
         function = partial(self._evaluate, termwise=termwise)
         evaluate = partial(self.program.differentiate, x=position[0], work=self.work)
         if self.anchor and gradient:

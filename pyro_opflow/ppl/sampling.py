@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from pyro_opflow.mcmc import tempering
 from pyro_opflow.mcmc.diagnostics import Diagnostics
-from pyro_opflow.mcmc.driver import Outcome, OutOfTime, Run, drive
+from pyro_opflow.mcmc.driver import WINDOWS_FROM_A_POINT, Outcome, OutOfTime, Run, drive
 from pyro_opflow.mcmc.gibbs import Entangled
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.state import State
@@ -59,7 +59,8 @@ class Sampling:
                 raise ModelError(advice.no_start(potential)) from None
         if not sampler.precondition:
             return Run.of(target, state._replace(beta=ones), sampler).update(windows=0, refits=0)
-        return Run.of(*target.near(state), sampler)
+        run = Run.of(*target.near(state), sampler)
+        return run.update(windows=WINDOWS_FROM_A_POINT) if is_placed else run
 
     def finish(self, run: Run, progress: bool = False) -> Outcome:
         """Sample, and warn of what falls short. An interrupt keeps the draws made so far."""

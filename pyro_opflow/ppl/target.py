@@ -80,7 +80,7 @@ def walkers_per_chain(potential: ModelPotential, sampler: Sampler) -> int:
     if sampler.seconds and not potential.program.maps_walkers:
         seconds = 2 * GRADIENTS_PER_RUN * sampler.chains * potential.program.seconds_per_run
         return min(max(int(sampler.seconds / seconds), 2), MIN_WALKERS)
-    return min(max(int(_affordable(potential, sampler.chains)) // 8 * 8, MIN_WALKERS), MAX_WALKERS)
+    return min(max(int(_affordable(potential, sampler.chains)) // 4 * 4, MIN_WALKERS), MAX_WALKERS)
 
 
 def _affordable(potential: ModelPotential, chains: int) -> float:
@@ -110,6 +110,6 @@ def _kernel(potential: ModelPotential, sampler: Sampler, by_element: bool) -> Ke
     if by_element and (plate := separate(potential, learned)):
         of_elements = Cycle((), places(learned)[plate[0][0]], schedule)
         return Gibbs(*plate, of_elements, Cycle(schedule=schedule))
-    steered = [name for name in learned if name in potential.maps]
+    mapped = [name for name in learned if name in potential.maps]
     blocks = structure.blocks() if structure.size > DENSE_SIZE else []
-    return Cycle(blocks, places(steered) if steered else None, schedule, not structure.subsampled)
+    return Cycle(blocks, places(mapped) if mapped else None, schedule, bool(structure.subsampled))

@@ -148,7 +148,8 @@ class _Tracer(Messenger):
                     like = site.to_white(site.bijection.inv(fn.sample((DRAWS_PER_RUN,)))).detach()
                     self.draws[name].append(like)
                 except NotImplementedError:
-                    like, self.guessed = torch.zeros((), dtype=self.dtype), True
+                    like = torch.zeros((), dtype=self.dtype, device=self.device)
+                    self.guessed = True
                 except RuntimeError as error:  # Its parents have made a parameter invalid.
                     raise ArithmeticError(f"at site {name!r}: {error}") from error
                 else:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.flow.bijections import Bend, knob_count
+from pyro_opflow.flow.bijections import Spline, parameter_count
 from pyro_opflow.flow.conditioners import (
     SOURCE_FEATURES,
     TARGET_FEATURES,
@@ -100,7 +100,7 @@ class Course:
         if level.start:
             several_channels = bool(self.sites[:, 0].any())
             neighbours = 2 * self.sites.shape[1] * (1 + several_channels)
-            features = SOURCE_FEATURES, TARGET_FEATURES, knob_count(bins)
+            features = SOURCE_FEATURES, TARGET_FEATURES, parameter_count(bins)
             source, target = self.sites[coarser], self.sites[level]
             width = WIDTH if level.start < DENSE_HEAD else FINE_WIDTH
             operator = NeuralOperator(source, target, features, width, MODES, neighbours)
@@ -116,7 +116,7 @@ def _gains(coupling: Coupling, batch: Batch) -> Tensor:
     """Over the Gaussian, in nats per value, for each function."""
     innovations, seen = batch
     coarser, own = innovations.tensor_split([-seen.shape[-1]], -1)
-    white, log_slopes = Bend(coupling.conditioner(coarser)).inverse(own)
+    white, log_slopes = Spline(coupling.conditioner(coarser)).inverse(own)
     return ((log_slopes + (own**2 - white**2) / 2) * seen).mean(-1)
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.flow.bijections import Bend
+from pyro_opflow.flow.bijections import Spline
 from pyro_opflow.flow.transform import OpFlowTransform
 from pyro_opflow.flow.warp import Warp
 from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport, Knots, split
@@ -89,9 +89,9 @@ def _mean_squares(flow: OpFlowTransform, noise: Tensor) -> Tensor:
     x = noise.flatten(-len(flow.shape)).clone()
     squares = torch.ones_like(x)
     for coupling in split(flow)[0]:
-        bend, own = Bend(coupling.conditioner(x[..., coupling.source])), x[..., coupling.target]
-        low, high, bent = bend(torch.stack([own * 0 - 1, own * 0 + 1, own]))
-        x[..., coupling.target], squares[..., coupling.target] = bent, (low**2 + high**2) / 2
+        spline, own = Spline(coupling.conditioner(x[..., coupling.source])), x[..., coupling.target]
+        low, high, mapped = spline(torch.stack([own * 0 - 1, own * 0 + 1, own]))
+        x[..., coupling.target], squares[..., coupling.target] = mapped, (low**2 + high**2) / 2
     return squares
 
 

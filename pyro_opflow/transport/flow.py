@@ -1,9 +1,9 @@
-"""The transport map of a function prior: its own flow, steered toward readings.
+"""The transport map of a function prior: its own flow, conditioned on readings.
 
 The map from white noise runs level by level, as the flow does, but draws each value nearer to
 where the readings want it. What they want is worked out as if all finer levels were Gaussian.
 
-Levels past the first thousand or so values are steered together, as one Gaussian, and only in
+Levels past the first thousand or so values are conditioned together, as one Gaussian, and only in
 the few directions that the readings see. So no matrix grows with the square of a large grid.
 
 Readings of a flattened function ``u`` have the log likelihood ``-|values - design @ u|² / 2``.
@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from pyro_opflow.flow.bijections import Bend
+from pyro_opflow.flow.bijections import Spline
 from pyro_opflow.flow.coupling import Coupling
 from pyro_opflow.flow.layers import Colour, Rescale
 from pyro_opflow.flow.transform import OpFlowTransform
@@ -137,14 +137,14 @@ class FlowTransport:
         return self._join(self._run(seen, features, inverse)[1], seen, rest).reshape(noise.shape)
 
     def _split(self, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """The coordinates that are steered, and the noise after the head."""
+        """The coordinates that are conditioned, and the noise after the head."""
         flat = noise.flatten(-len(self.shape))
         head, rest = flat.gather(-1, self.order.expand(flat.shape)).tensor_split([self.head], -1)
         return torch.cat([head, _times(self.basis.mT[None], rest)[0]], -1), rest
 
-    def _join(self, steered: Tensor, seen: Tensor, rest: Tensor) -> Tensor:
-        rest = rest + _times(self.basis[None], (steered - seen)[..., self.head :])[0]
-        flat = torch.cat([steered[..., : self.head], rest], -1)
+    def _join(self, conditioned: Tensor, seen: Tensor, rest: Tensor) -> Tensor:
+        rest = rest + _times(self.basis[None], (conditioned - seen)[..., self.head :])[0]
+        flat = torch.cat([conditioned[..., : self.head], rest], -1)
         return flat.gather(-1, self.rank.expand(flat.shape))
 
     def _run(self, noise: Tensor, features: Tensor, inverse: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -192,57 +192,57 @@ class _Level:
         inverse: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The innovations, the flow's white noise or with `inverse` the map's, and its slope."""
-        bend = Bend(noise.new_zeros(2))
+        spline = Spline(noise.new_zeros(2))
         if self.coupling:
-            bend = Bend(self.coupling.conditioner(known * self.scales[0]), self.scales[1])
+            spline = Spline(self.coupling.conditioner(known * self.scales[0]), self.scales[1])
         if not inverse:
-            centre, width = self._steer(noise, bend, known, reading, precision, weights)
-            return bend(white := centre + width * noise), white, width
+            centre, width = self._condition(noise, spline, known, reading, precision, weights)
+            return spline(white := centre + width * noise), white, width
         white = noise
-        # A value's steering depends on earlier ones alone, and only weakly, so this converges.
+        # A value's conditioning depends on earlier ones alone, and only weakly, so this converges.
         for _ in range(min(noise.shape[-1], INVERSE_ROUNDS)):
-            centre, width = self._steer(noise, bend, known, reading, precision, weights)
+            centre, width = self._condition(noise, spline, known, reading, precision, weights)
             noise = (white - centre) / width
-        return bend(white), noise, width
+        return spline(white), noise, width
 
-    def _steer(
+    def _condition(
         self,
         noise: Tensor,
-        bend: Bend,
+        spline: Spline,
         known: Tensor,
         reading: Tensor,
         precision: Tensor,
         weights: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
         """The mean and sd of the flow's white noise, given the readings."""
-        if bend.is_affine:
-            middle, sd, unsteered = bend.shift, bend.scale, bend(noise)
+        if spline.is_affine:
+            middle, sd, unconditioned = spline.shift, spline.scale, spline(noise)
         else:
             ones = torch.ones_like(noise)
-            low, high, unsteered = bend(torch.stack([-ones, ones, noise]))
+            low, high, unconditioned = spline(torch.stack([-ones, ones, noise]))
             middle, sd = (high + low) / 2, (high - low) / 2
         ratio = sd * sd * precision
         trust, width = ratio / (1 + ratio), (1 + ratio).rsqrt()
-        shift = _blend(weights, _times(self.earlier, torch.cat([known, unsteered], -1)))
+        shift = _blend(weights, _times(self.earlier, torch.cat([known, unconditioned], -1)))
         miss = reading - middle - shift
         if noise.shape[-1] > 1:
-            change = trust * miss + (width - 1) * (unsteered - middle)
+            change = trust * miss + (width - 1) * (unconditioned - middle)
             miss = miss - _blend(weights, _times(self.knock_on, change))
         centre = trust * miss / sd
-        if bend.is_affine:
+        if spline.is_affine:
             return centre, width
-        exact_centre, exact_width = _through_spline(bend, middle + miss, precision.rsqrt())
+        exact_centre, exact_width = _through_spline(spline, middle + miss, precision.rsqrt())
         return centre.lerp(exact_centre, trust), width.lerp(exact_width, trust)
 
 
-def _through_spline(bend: Bend, reading: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and sd of standard normal noise, given a Gaussian reading of what it is bent to.
+def _through_spline(spline: Spline, reading: Tensor, error: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and sd of standard normal noise, given a Gaussian reading of what it is mapped to.
 
     The reading's range is cut into pieces, and each is taken for a Gaussian reading of the noise.
     """
     cuts = torch.linspace(-REACH, REACH, PIECES + 1, dtype=reading.dtype, device=reading.device)
     cuts = cuts.view(-1, *[1] * reading.ndim)
-    ends = bend.inverse(reading + cuts * error)[0]
+    ends = spline.inverse(reading + cuts * error)[0]
     middle, sd = (ends[1:] + ends[:-1]) / 2, (ends.diff(dim=0) / 3).clamp(min=1e-7)
     trust = 1 / (1 + sd * sd)
     centre, variance = trust * middle, trust * sd * sd

@@ -25,6 +25,7 @@ MAX_FUNCTIONS, SHOWN = 256, 12
 # In sd. Draws only come within the training noise of a floor, so a value on it is covered by an
 # interval that nearly reaches it.
 SLACK = MAX_NOISE / 3
+ESS = 100  # Enough for a score that is averaged over many values.
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ def check(
         def gaussian_draws(count: int) -> Tensor:
             return mean + torch.randn(count, len(mean)).to(mean) @ root.T
 
-        posteriors, scores = sample_examples(prior, shown, sd, progress), []
+        posteriors, scores = sample_examples(prior, shown, sd, progress, ESS), []
         for row, ours in enumerate(posteriors.draws.flatten(1, 2)):
             given, truth = (
                 with_residual(prior, part.readings(torch.tensor([row], device=ours.device)))

@@ -70,7 +70,8 @@ def fit(
     error = None if source.error is None else source.error.tolist()
     settings = source.limits, error, dtype, paper and replace(paper, operator=None)
     job = f"{_checksum(examples.values)} {_checksum(source.kinds)} {examples.grid} {settings}"
-    job += f" {_checksum(torch.cat(examples.grid.axes))}"
+    uneven = [axis for axis in examples.grid.axes if not axis.diff().allclose(axis[1] - axis[0])]
+    job += "".join(f" {_checksum(axis)}" for axis in uneven)  # The grid's text has only their ends.
     journal = Journal(training.checkpoint, job, seed, team)
     trainer = Trainer(journal, team, began + (training.seconds or math.inf))
     paired = bool(paper and paper.partition == "codomain" and examples.channel_count == 1)

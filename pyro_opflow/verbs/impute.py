@@ -92,15 +92,19 @@ def read_for(prior: FunctionPrior, data: Any) -> Examples:
 
 
 def sample_examples(
-    prior: FunctionPrior, examples: Examples, noise: Tensor, progress: bool, ess: float = Sampler.ess
+    prior: FunctionPrior,
+    examples: Examples,
+    noise: Tensor,
+    progress: bool,
+    ess: float = Sampler.ess,
 ) -> Posteriors:
     largest = _most_readings(examples)
     order = examples.counts.argsort(stable=True)
     draws = torch.empty(
         len(order), CHAINS, DRAWS, examples.size, dtype=prior.dtype, device=prior.device
     )
-    rhat, ess = draws.new_empty(2, len(order))
-    result = Posteriors(draws, rhat, ess, order < 0)
+    rhats, sizes = draws.new_empty(2, len(order))
+    result = Posteriors(draws, rhats, sizes, order < 0)
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
         for rows in order.split(regressions.batch_size(prior, largest)):
             readings = _whitened(prior, examples.readings(rows), noise)
@@ -111,7 +115,8 @@ def sample_examples(
                 paths, own = run.paths()[0], rows[problems]
                 kept = torch.linspace(0, paths.shape[2] - 1, CHAINS * DRAWS // paths.shape[1])
                 draws[own] = paths[:, :, kept.round().long()].reshape(len(own), CHAINS, DRAWS, -1)
-                rhat[own], ess[own] = figures.rhat.amax(1).to(rhat), figures.ess.amin(1).to(ess)
+                rhats[own] = figures.rhat.amax(1).to(draws)
+                sizes[own] = figures.ess.amin(1).to(draws)
                 result.converged[own] = converged
                 bar.update(len(own))
     return result
