@@ -125,3 +125,16 @@ def test_a_nan_outside_the_first_minibatches_is_an_error(gp):
     y[12_345] = torch.nan
     with pytest.raises(ValueError, match="NaN"):
         opflow.sample(model, gp, x, y, **QUIET)
+
+
+def test_a_minibatch_that_is_scored_outside_its_plate_is_refused():
+    y = torch.randn(110)
+
+    def by_hand():
+        mean = pyro.sample("mean", dist.Normal(0.0, 10.0))
+        with pyro.plate("readings", 110, subsample_size=100) as rows:
+            terms = dist.Normal(mean, 1.0).log_prob(y[rows])
+        pyro.factor("total", 1.1 * terms.sum())
+
+    with pytest.raises(ValueError, match="outside its subsampled plate"):
+        opflow.sample(by_hand, **QUIET)

@@ -271,3 +271,14 @@ def test_modes_get_their_weights_beside_many_measured_latents():
 
     right = opflow.sample(model, **QUIET).posterior["a"] > 0
     assert float(right.mean()) == pytest.approx(RIGHT_MODE, abs=4 * 0.4 / 400**0.5)
+
+
+@pytest.mark.parametrize("last", [8.0, 3.1])
+def test_a_run_is_not_resumed_on_data_that_differ_only_in_what_they_rule_out(last):
+    def model(y):
+        top = pyro.sample("top", dist.Uniform(0.0, 10.0))
+        pyro.sample("y", dist.Uniform(0.0, top).expand([3]).to_event(1), obs=torch.tensor(y))
+
+    first = opflow.sample(model, [1.0, 2.0, 3.0], **QUIET)
+    with pytest.raises(ValueError, match="other data"):
+        opflow.sample(model, [1.0, 2.0, last], sampler=Sampler(resume=first), **QUIET)

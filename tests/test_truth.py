@@ -9,6 +9,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from examples import HOURS, QUIET, assert_posterior, matern, two_modes, weighted
+from pyro.distributions.transforms import AffineTransform
 from pyro.infer import MCMC
 from scipy import stats
 from scipy.special import softmax
@@ -215,3 +216,76 @@ def test_no_walker_is_lost_where_rounding_makes_a_density_huge(seed):
     truth = weighted(logs[:, 0], fits - (logs - torch.tensor([1.5, 0])).square().sum(1) / 2, 100)
     result = opflow.sample(model, seed=seed, progress=False)
     assert_posterior(np.log(result.posterior["shape"]), *truth)
+
+
+LINE = np.linspace(-8, 8, 16_001)
+
+
+def shifted_exponential():
+    shift = pyro.sample("x", dist.Normal(0.0, 1.0))
+    late = dist.TransformedDistribution(dist.Exponential(1.0), AffineTransform(shift, 1.0))
+    pyro.sample("y", late.expand([3]).to_event(1), obs=torch.tensor([0.5, 1.0, 2.0]))
+
+
+def stretched_beta():
+    x = pyro.sample("x", dist.TransformedDistribution(dist.Beta(1.0, 3.0), AffineTransform(0, 10)))
+    pyro.sample("y", dist.Normal(x, 1.0), obs=torch.tensor(0.0))
+
+
+def mixture_of(components, y):
+    share = pyro.sample("x", dist.Beta(1.0, 1.0))
+    weights = dist.Categorical(torch.stack([share, 1 - share]))
+    with pyro.plate("reading", len(y)):
+        pyro.sample("y", dist.MixtureSameFamily(weights, components), obs=torch.tensor(y))
+
+
+def paretos():
+    mixture_of(dist.Pareto(torch.tensor([1.0, 5.0]), 2.0), [1.5, 2.0, 3.0])
+
+
+def binomials():
+    mixture_of(dist.Binomial(20, torch.tensor([0.02, 0.98])), [0.0, 1.0, 20.0, 19.0, 20.0])
+
+
+def beside_a_huge_value():
+    level = pyro.sample("level", dist.ImproperUniform(dist.constraints.real, (), ()))
+    pyro.sample("x", dist.Normal(0.0, 1.0))
+    pyro.sample("y", dist.Normal(level, 1000.0), obs=torch.tensor(3e4))
+
+
+def changed_in_place():
+    x = pyro.sample("x", dist.Normal(0.0, 1.0))
+    x += 5
+    pyro.sample("y", dist.Normal(x, 1.0), obs=torch.tensor(5.0))
+
+
+@pytest.mark.parametrize(
+    ("model", "log_density"),
+    [
+        (shifted_exponential, np.where(LINE < 0.5, 3 * LINE - LINE**2 / 2, -np.inf)),
+        (stretched_beta, stats.beta.logpdf(LINE / 10, 1, 3) - LINE**2 / 2),
+        (paretos, stats.beta.logpdf(LINE, 4, 1)),
+        (binomials, stats.beta.logpdf(LINE, 3, 4)),
+        (beside_a_huge_value, -(LINE**2) / 2),
+        (changed_in_place, -(LINE**2)),
+    ],
+    ids=lambda part: getattr(part, "__name__", ""),
+)
+def test_a_model_has_the_density_that_it_was_written_with(model, log_density):
+    assert_posterior(opflow.sample(model, **QUIET).posterior["x"], *moments(LINE, log_density))
+
+
+def test_sparse_priors_keep_the_mass_that_rounds_to_their_ends():
+    def model():
+        pyro.sample("share", dist.Beta(0.1, 0.1))
+        pyro.sample("shares", dist.Dirichlet(torch.tensor([0.1, 0.2, 0.3])))
+        pyro.sample("rate", dist.Gamma(0.02, 0.5))
+        pyro.sample("variance", dist.InverseGamma(6.0, 2.0))
+
+    posterior = opflow.sample(model, sampler=Sampler(ess=10_000), **QUIET).posterior
+    assert_posterior(posterior["share"], 0.5, stats.beta.std(0.1, 0.1))
+    shares = stats.dirichlet([0.1, 0.2, 0.3])
+    assert_posterior(posterior["shares"], shares.mean(), shares.var() ** 0.5)
+    assert_posterior(1 / posterior["variance"], 3, 6**0.5 / 2)
+    tiny = stats.gamma.cdf(1e-20, 0.02, scale=2)
+    assert (posterior["rate"] < 1e-20).mean() == pytest.approx(tiny, abs=0.02)

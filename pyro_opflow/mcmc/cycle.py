@@ -61,9 +61,8 @@ class Cycle:
         metric = Metric.fit(state.position, state.score, self.blocks)
         trail, none = state.position[:, :, None][:, :, :0], state.position[:, :0]
         memory = _remember(none[:, None].expand(-1, 2, -1, -1), state)
-        return Tuning(
-            metric, MAX_STEP * ones, 4 * ones, ones, memory, trail, Modes(none, none, none)
-        )
+        modes = Modes(none, none, none)
+        return Tuning(metric, MAX_STEP * ones, 4 * ones, ones, memory, trail, modes)
 
     def step(
         self, potential: Potential, state: State, tuning: Tuning, move: int

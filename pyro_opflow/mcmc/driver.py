@@ -92,7 +92,7 @@ class Run(NamedTuple):
         """For the problems of a mask, but with the same target."""
         return tree_map_only(Tensor, lambda field: field[problems], self)
 
-    def update(self, **progress: int) -> Run:
+    def update(self, **progress: Any) -> Run:
         return self._replace(progress=self.progress._replace(**progress))
 
 

@@ -96,4 +96,4 @@ def metropolis(state: State, proposal: State, log_ratio: Tensor) -> tuple[State,
 
 
 def half_square(x: Tensor) -> Tensor:
-    return x.square().sum(-1).double() / 2
+    return x.square().sum(-1, dtype=torch.float64) / 2

@@ -28,21 +28,26 @@ class ConvergenceWarning(UserWarning):
     """The draws fell short of the diagnostics, and may not stand for the posterior."""
 
 
-def warn(outcome: Outcome, sampler: Sampler) -> None:
+def warn_of_shortfall(outcome: Outcome, sampler: Sampler) -> None:
     if not outcome.converged.all():
         warnings.warn(_complaint(outcome, sampler), ConvergenceWarning, stacklevel=5)
-    if outcome.run.draws and outcome.ending is not Ending.INTERRUPT:
-        potential, position = outcome.run.target.potential, outcome.run.state.position[0]  # type: ignore[attr-defined]
-        own, first, second = position[torch.randint(len(position), (3, max(NUDGES, len(position))))]
-        nudged = own + (first - second) / 2**0.5
+
+
+def warn_of_edge(potential: ModelPotential, position: Tensor) -> None:
+    own, first, second = position[torch.randint(len(position), (3, max(NUDGES, len(position))))]
+    nudged = own + (first - second) / 2**0.5
+    try:
         undefined = potential(nudged[None], gradient=False)[0][0].isnan()
-        if undefined.double().mean() > CROSSING:
-            warnings.warn(
-                f"the posterior reaches an edge beyond which the model is undefined, and is cut "
-                f"off there: {undefined.double().mean():.1%} of steps from its draws cross "
-                f"it. At one such point, {_cause(potential, nudged[undefined][:1])}",
-                stacklevel=5,
-            )
+    except Exception as error:  # Raising it now would lose the draws.
+        warnings.warn(f"close to the posterior, the model raises {error!r}", stacklevel=5)
+        return
+    if (share := undefined.double().mean()) > CROSSING:
+        warnings.warn(
+            f"the posterior reaches an edge beyond which the model is undefined, and is cut off "
+            f"there: {share:.1%} of steps from its draws cross it. At one such point, "
+            f"{_cause(potential, nudged[undefined][:1])}",
+            stacklevel=5,
+        )
 
 
 def check_readings(potential: ModelPotential) -> None:
@@ -88,7 +93,7 @@ def _complaint(outcome: Outcome, sampler: Sampler) -> str:
         advice = "The walkers cross the posterior slowly or not at all: it may have separate modes."
     else:
         advice = "The run needs more draws."
-    has_time, position = outcome.ending is not Ending.INTERRUPT, outcome.run.state.position
+    position, has_time = outcome.run.state.position, outcome.ending is not Ending.INTERRUPT
     if has_time and not target(position, exact=False)[1].isfinite().all():
         advice += " The gradient is NaN at some draws: look for a root or log inside a `where`."
     rhat = max_rhat(sampler.ess, sampler.chains, len(shortfall))

@@ -15,14 +15,18 @@ from pyro_opflow.ppl.transports import with_surrogate
 from pyro_opflow.transport.surrogate import Surrogate
 
 VERSION = 2
+TOLERANCE, ROUNDING = 1e-2, 1e-6  # Another machine may round differently.
 
 
 def save(sampling: Sampling, run: Run) -> dict[str, Tensor]:
     """With the draws, all that `restore` needs."""
     target: Any = run.target
+    state = run.state
+    if sampling.structure.subsampled:  # SGLD knows only an estimate of the log likelihood.
+        state = State.at(target, state.position, state.beta, gradient=False)
     saved = {
         "version": torch.tensor([VERSION]),
-        "fingerprint": sampling.potential.fingerprint(),
+        "fingerprint": _fingerprint(state),
         "position": run.state.position,
         "beta": run.state.beta,
         "progress": torch.tensor([*run.progress, isinstance(target.kernel, Gibbs)]),
@@ -38,9 +42,8 @@ def save(sampling: Sampling, run: Run) -> dict[str, Tensor]:
 def restore(sampling: Sampling, saved: dict[str, Tensor], draws: tuple[Tensor, Info] | None) -> Run:
     """`draws` are ``(chain, draw, ...)``, as in a result."""
     sampler, potential, walkers = sampling.sampler, sampling.potential, saved["position"].shape[1]
-    is_same = saved["fingerprint"].allclose(potential.fingerprint(), rtol=1e-6)
-    if not is_same or saved["position"].shape[2] != sampling.structure.size:
-        raise ValueError("resume= holds a run of another model, or on other data")
+    if saved["position"].shape[2] != sampling.structure.size:
+        raise ValueError("resume= holds a run of another model")
     if walkers % sampler.chains or (draws and len(draws[0]) != sampler.chains):
         raise ValueError("resume= holds a run with another number of chains")
     if sampler.walkers not in (None, walkers // sampler.chains):
@@ -50,8 +53,14 @@ def restore(sampling: Sampling, saved: dict[str, Tensor], draws: tuple[Tensor, I
             potential = with_surrogate(potential, name, Surrogate(*parts))
     *progress, by_element = saved["progress"].tolist()
     target = ModelTarget.of(potential, sampler, walkers, by_element)
-    target, state = target.near(State.at(target, saved["position"], saved["beta"], gradient=False))
-    run = Run.of(target, state, sampler)
+    state = State.at(target, saved["position"], saved["beta"], gradient=False)
+    change = (_fingerprint(state) - saved["fingerprint"]).abs()
+    slack = TOLERANCE * saved["fingerprint"].std(-1) + ROUNDING * saved["fingerprint"].abs().mean(
+        -1
+    )
+    if not change.isfinite().all() or (change.mean(-1) > slack).any():
+        raise ValueError("resume= holds a run of another model, or on other data")
+    run = Run.of(*target.near(state), sampler)
     leaves, layout = tree_flatten(run.tuning)
     if len(leaves) != sum(key.startswith("tuning_") for key in saved):
         raise ValueError("resume= holds a run with other settings of the sampler")
@@ -66,3 +75,8 @@ def restore(sampling: Sampling, saved: dict[str, Tensor], draws: tuple[Tensor, I
     if not sampler.steps:
         length = min(run.progress.length, max(len(run.draws), length))
     return run.update(length=length, spent=0)
+
+
+def _fingerprint(state: State) -> Tensor:
+    """Each walker's log likelihood and the sum of its values, which other data would change."""
+    return torch.cat([state.log_likelihood, state.values.double().nan_to_num(0, 0, 0).sum(-1)])

@@ -11,7 +11,7 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_opflow.distributions.opflow import PairedOpFlow
-from pyro_opflow.ppl.reparam import FunctionSite, reparameterize
+from pyro_opflow.ppl.reparam import MATCHED, FunctionSite, reparameterize
 from pyro_opflow.ppl.scoring import is_masked, on_device, score
 from pyro_opflow.ppl.structure import ModelError, Structure
 
@@ -52,7 +52,7 @@ class Replay(Messenger):
         elif msg["value"] is None and name in self.structure.latents:
             if self.structure.latents[name].is_moved:
                 msg["fn"] = on_device(msg["fn"], self.structure.device)
-            msg["value"] = self.latent(msg)
+            msg["value"] = self.latent(msg).clone()  # The model may change it in place.
         elif msg["value"] is not None or name in self.structure.kept:
             msg["value"] = msg["fn"].rsample() if msg["value"] is None else msg["value"]
             self.given(msg)
@@ -107,8 +107,7 @@ class LogJoint(Replay):
         self.free[name], self.values[name] = free, value
         if name in self.white:
             self.add(name, *self.prior_terms(msg, site))
-        is_plain = not torch.is_tensor(msg["scale"]) and msg["scale"] == 1 and msg["mask"] is None
-        if site.is_exact and (not is_plain or is_masked(msg["fn"])):
+        if site.is_exact and not _is_plain(msg):
             terms = self.log_prob(msg, value), -site.prior.log_prob(value)
             self.add(name, *map(self.tempered, terms))
         return value
@@ -132,9 +131,16 @@ class LogJoint(Replay):
         name, value = msg["name"], msg["value"]
         noise, white = self.point.noise[name], self.white[name]
         if not site.is_exact:
-            log_det = site.bijection.log_abs_det_jacobian(self.free[name], value)
-            terms = map(self.tempered, (self.log_prob(msg, value), log_det))
-            return [*terms, noise.square() / 2 + site.log_det]
+            if isinstance(site.prior, MATCHED) and _is_plain(msg):
+                terms = [site.free_log_prob(self.free[name])]
+            else:
+                log_det = site.bijection.log_abs_det_jacobian(self.free[name], value)
+                terms = [self.log_prob(msg, value), log_det]
+            return [
+                *map(self.tempered, terms),
+                noise.square() / 2,
+                site.log_det.to(noise).expand_as(noise),
+            ]
         # The first term is zero at a temperature of 1, or NaN where a parameter is invalid.
         is_function = isinstance(site, FunctionSite)
         first = 0 * value if is_function else (1 - self.power) * site.log_det.expand_as(white)
@@ -191,3 +197,9 @@ class Locate(LogJoint):
         standard = self.structure.latents[name].standard
         self.noise[name] = noise.asinh() if standard and standard.is_heavy else noise
         return white
+
+
+def _is_plain(msg: Any) -> bool:
+    """Whether a site has neither a scale nor a mask."""
+    is_scaled = torch.is_tensor(msg["scale"]) or msg["scale"] != 1
+    return not is_scaled and msg["mask"] is None and not is_masked(msg["fn"])

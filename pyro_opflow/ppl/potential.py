@@ -136,19 +136,6 @@ class ModelPotential:
             program.model()
         return self._joined(found.noise).detach()
 
-    def fingerprint(self) -> Tensor:
-        """The sum of all that is finite at one fixed point. It tells models and data apart."""
-
-        def read(joint: LogJoint) -> tuple[Tensor, Tensor]:
-            parts = [*(term for _, term in joint.terms), self.structure.pack(joint.values)]
-            total: Any = sum(part.nan_to_num(0, 0, 0).double().sum().cpu() for part in parts)
-            return total.to(self.structure.device), total[None]
-
-        def function(leaf: Tensor, _: slice, stack: Batch) -> Any:
-            return self._run(LogJoint, read, self.program.point(leaf), stack)
-
-        return self.program.differentiate(function, self.program.probe, 1, False)[0].nan_to_num(0)
-
     def point(self, position: Tensor) -> tuple[Point, list[Tensor]]:
         """With the flows' functions held; and the terms that each of those functions adds."""
         point, terms = self.program.point(position), []

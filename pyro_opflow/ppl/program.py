@@ -45,6 +45,7 @@ class Program:
         with seeded(0), replaying():
             self._find_probe()
             self._try_vmap()
+            self._check_padding()
 
     def point(self, position: Tensor) -> Point:
         noise = {name: latent.part(position) for name, latent in self.structure.latents.items()}
@@ -143,6 +144,26 @@ class Program:
             raise ModelError(
                 "the model's density is random: it differs between two runs at one point. Draw "
                 "with pyro.sample, and subsample with plate(..., subsample_size=...)"
+            )
+
+    def _check_padding(self) -> None:
+        """The spare places in the last minibatches have no weight, but only inside their plate."""
+        stack, function = self.batches[-1][1], partial(self._total, LogJoint)
+        if all(weights.all() for _, weights in stack.values()):
+            return
+        other = {
+            name: (index.where(weights > 0, torch.randint_like(index, total)), weights)
+            for name, (index, weights) in stack.items()
+            for total in self.structure.subsampled[name][:1]
+        }
+        first, second = [
+            self.differentiate(function, self.probe, 1, False, [(1.0, s)])[0]
+            for s in (stack, other)
+        ]
+        if not torch.allclose(first, second, rtol=1e-9, equal_nan=True):
+            raise ModelError(
+                "the model scores a minibatch outside its subsampled plate. Put that `sample` or "
+                "`factor` inside the plate's `with` block, which scales it for you"
             )
 
     def _try_vmap(self) -> None:

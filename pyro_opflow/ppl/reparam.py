@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch import distributions as base
 from torch.distributions import biject_to
+from torch.nn.functional import logsigmoid
 
 from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.ppl.scoring import innermost, support_of
@@ -93,6 +94,16 @@ class OrdinarySite:
             return torch.linalg.solve_triangular(self.root, centred, upper=False)[..., 0]
         return (free - self.loc) / self.root
 
+    def free_log_prob(self, free: Tensor) -> Tensor:
+        """For a `MATCHED` prior, whose mass may lie where the value itself rounds to 0 or 1."""
+        fn, free = self.prior, free.double()
+        if isinstance(fn, base.Beta | base.Dirichlet):
+            own, rest, offset = (part.double() for part in _as_betas(fn))
+            log_beta = _log_gamma(own) + _log_gamma(rest) - _log_gamma(own + rest)
+            return own * logsigmoid(free - offset) + rest * logsigmoid(offset - free) - log_beta
+        logs = fn.rate.double().log() + (free if isinstance(fn, base.Gamma) else -free)
+        return fn.concentration * logs - logs.exp() - _log_gamma(fn.concentration.double())
+
     def transport(self, design: Tensor, values: Tensor, precision: Tensor) -> Dense | Diagonal:
         if self.dense_dims:
             return Dense(self.loc, self.root, design, values, precision)
@@ -107,12 +118,7 @@ def _location_and_root(fn: Any) -> tuple[Tensor, Tensor]:
     if isinstance(fn, CORRELATED):
         return fn.loc, fn.scale_tril
     if isinstance(fn, base.Beta | base.Dirichlet):
-        if isinstance(fn, base.Beta):
-            own, rest, offset = fn.concentration1, fn.concentration0, zero
-        else:  # Stick breaking makes a beta variable of each share against the later ones.
-            later = fn.concentration.flip(-1).cumsum(-1).flip(-1)
-            own, rest = fn.concentration[..., :-1], later[..., 1:]
-            offset = torch.arange(own.shape[-1], 0, -1).to(own).log()
+        own, rest, offset = _as_betas(fn)
         return (own / rest).log() + offset, ((1 / own).log1p() + (1 / rest).log1p()).sqrt()
     if isinstance(fn, base.Gamma | base.InverseGamma | dist.InverseGamma):
         sign = 1 if isinstance(fn, base.Gamma) else -1
@@ -125,3 +131,16 @@ def _location_and_root(fn: Any) -> tuple[Tensor, Tensor]:
     if support is base.constraints.real or isinstance(fn, base.LogNormal):
         return loc, scale
     return (zero if hasattr(support, "upper_bound") else scale.log()), one
+
+
+def _as_betas(fn: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Two concentrations and a logit's offset. Stick breaking makes a beta of each share."""
+    if isinstance(fn, base.Beta):
+        return fn.concentration1, fn.concentration0, torch.zeros((), device="cpu")
+    own, later = fn.concentration[..., :-1], fn.concentration.flip(-1).cumsum(-1).flip(-1)
+    return own, later[..., 1:], torch.arange(own.shape[-1], 0, -1).to(own).log()
+
+
+def _log_gamma(concentration: Tensor) -> Tensor:
+    """NaN for an invalid concentration."""
+    return concentration.lgamma() + 0 * concentration.log()

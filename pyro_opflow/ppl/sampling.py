@@ -82,7 +82,11 @@ class Sampling:
                 outcome = self._drive(self.start(by_element=False), watch)
         if outcome.ending is Ending.INTERRUPT and not outcome.run.draws:
             raise KeyboardInterrupt
-        advice.warn(outcome, self.sampler)
+        advice.warn_of_shortfall(outcome, self.sampler)
+        if outcome.run.draws and outcome.ending is not Ending.INTERRUPT:
+            target: Any = outcome.run.target
+            with suppress(OutOfTime, KeyboardInterrupt), self._on_the_clock():
+                advice.warn_of_edge(target.potential, outcome.run.state.position[0])
         return outcome
 
     def finish_or_raise(self, run: Run) -> Outcome:

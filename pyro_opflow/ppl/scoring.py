@@ -4,12 +4,20 @@ import copy
 from contextlib import suppress
 from typing import Any
 
+import pyro
 import torch
 from pyro.distributions import MaskedDistribution, NanMaskedNormal, Normal, constraints
 from pyro.distributions.torch_distribution import ExpandedDistribution
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor
-from torch.distributions import Distribution, Independent, MixtureSameFamily, transform_to
+from torch.distributions import (
+    ComposeTransform,
+    Distribution,
+    Independent,
+    MixtureSameFamily,
+    TransformedDistribution,
+    transform_to,
+)
 from torch.distributions.transforms import _InverseTransform
 from torch.distributions.utils import lazy_property
 
@@ -18,6 +26,7 @@ from pyro_opflow.domain.interpolation import is_mapped
 
 # The first make the density NaN by themselves, and the others a factorisation fail.
 UNCHECKED = constraints.real, constraints.positive_definite, constraints.positive_semidefinite
+PLAIN_TRANSFORMED = TransformedDistribution, pyro.distributions.TransformedDistribution
 PARTS = "base_dist", "_component_distribution", "_mixture_distribution"
 
 
@@ -55,8 +64,10 @@ def support_of(fn: Distribution) -> constraints.Constraint:
         return support
     support = support_of(fn.component_distribution)
     # Bounds that differ between components are left to the density.
-    varied = any(isinstance(bound, Tensor) for bound in vars(support).values())
-    return constraints.real if varied and not support.is_discrete else support
+    bounds = vars(getattr(support, "base_constraint", support)).values()
+    if support.is_discrete or not any(isinstance(bound, Tensor) for bound in bounds):
+        return support
+    return constraints.independent(constraints.real, len(fn.event_shape))
 
 
 def on_device(thing: Any, device: torch.device) -> Any:
@@ -93,11 +104,22 @@ def score(fn: Distribution, value: Tensor, masked: bool = False) -> Tensor:
         filler = filler if support.is_discrete else transform_to(support)(filler).detach()
         value = torch.where(gaps, filler, value)
         checks.append(~(gaps.flatten(-len(fn.event_shape)).any(-1) if fn.event_shape else gaps))
-    log_prob = fn.log_prob(value)
+    return _unless(checks, _supported_log_prob(fn, value), torch.nan)
+
+
+def _supported_log_prob(fn: Distribution, value: Tensor) -> Tensor:
+    """With validation off, torch carries a density's formula on past the ends of its support."""
+    if isinstance(fn, MixtureSameFamily):
+        parts = score(fn.component_distribution, value.unsqueeze(-1 - len(fn.event_shape)))
+        return (parts + fn.mixture_distribution.logits.log_softmax(-1)).logsumexp(-1)
+    log_prob, support, inside = fn.log_prob(value), support_of(fn), []
     if _needs_check(support):
-        inside = _check(support, value) | (value.isnan() if not fn.event_shape else False)
-        log_prob = _unless([_reduced(inside, log_prob.ndim)], log_prob, -torch.inf)
-    return _unless(checks, log_prob, torch.nan)
+        inside.append(_check(support, value) | (value.isnan() if not fn.event_shape else False))
+    # It declares the support of its last transform, which may be wider than its own.
+    if isinstance(fn, TransformedDistribution) and type(fn) in PLAIN_TRANSFORMED:
+        source = ComposeTransform(fn.transforms).inv(value).detach()
+        inside.append(score(fn.base_dist, source) != -torch.inf)
+    return _unless([_reduced(ok, log_prob.ndim) for ok in inside], log_prob, -torch.inf)
 
 
 def _checks(fn: Distribution) -> list[Tensor]:
