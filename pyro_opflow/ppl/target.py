@@ -22,7 +22,7 @@ from pyro_opflow.ppl.regressions import places_on
 
 MIN_WALKERS, MAX_WALKERS = 8, 128
 BUDGET = 10_000  # Evaluations after warm-up. A costly one counts as several.
-POOL, GRADIENTS_PER_RUN = 32, 200
+POOL, GRADIENTS_PER_RUN = 128, 200
 DENSE_SIZE = 192  # With more coordinates, the elements of a plate each get a metric.
 
 
@@ -51,7 +51,7 @@ class ModelTarget:
     @property
     def pool(self) -> int:
         is_cheap = self.potential.program.maps_walkers
-        return max(2, min(int(POOL / 4 / self.cost), POOL)) if is_cheap else 2
+        return max(2, min(int(8 / self.cost), POOL)) if is_cheap else 2
 
     @property
     def budget(self) -> float:
