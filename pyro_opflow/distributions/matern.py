@@ -6,6 +6,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
@@ -132,14 +133,14 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
     def _batch_shape_of(self, event_shape: tuple[int, ...]) -> torch.Size:
         shape = (*self.lengthscale.shape[:-1], *event_shape)
-        try:
-            shape = torch.broadcast_shapes(shape, self.loc.shape, self.scale.shape)
-        except RuntimeError:
+        try:  # Torch's own function takes a quarter of a second to import sympy.
+            shape = np.broadcast_shapes(shape, self.loc.shape, self.scale.shape)
+        except ValueError:
             raise ValueError(
                 f"mean {tuple(self.loc.shape)} and variance {tuple(self.scale.shape)} must "
                 f"broadcast against functions of shape {shape}"
             ) from None
-        return shape[: -len(event_shape)]
+        return torch.Size(shape[: -len(event_shape)])
 
     def correlation(self, points: Tensor) -> Tensor:
         """The correlation matrix of `points`, ``(m, axes)``."""

@@ -33,7 +33,8 @@ class Factor(nn.Module):
     def transposed(self, slopes: Tensor) -> Tensor:
         """The transpose of `colour`."""
         white = torch.zeros_like(slopes, requires_grad=True)
-        return torch.autograd.grad(self.colour(white), white, slopes)[0]
+        # Given `grad_outputs`, torch would take a quarter of a second to import sympy.
+        return torch.autograd.grad(self.colour(white).flatten() @ slopes.flatten(), white)[0]
 
     def log_det(self) -> Tensor:
         """The log-determinant of `colour`."""

@@ -14,7 +14,8 @@ from pyro_opflow.mcmc.metric import Metric, gaussian_score
 from pyro_opflow.mcmc.pcn import pcn
 from pyro_opflow.mcmc.state import Info, Potential, State
 
-QUICK, THOROUGH = (1.5, 12), (3.0, 32)  # The length of a trajectory, and the most steps in one.
+# The length of a trajectory, and the most steps in one. Beside pCN, it need not go as far.
+QUICK, BESIDE_PCN, THOROUGH = (2.2, 12), (1.5, 12), (3.0, 32)
 MAX_STEP = 0.8  # A longer one may suit most walkers, and yet strand those of a minor mode.
 ACCEPTANCE, PCN_ACCEPTANCE, BLOCKED = 0.7, 0.3, 0.6
 MOVES, MEMORY, TRAIL, JUMPS = 2, 1024, 8, 4
@@ -82,7 +83,8 @@ class Cycle:
     def adapt(
         self, potential: Potential, state: State, tuning: Tuning, thorough: bool
     ) -> tuple[State, Tuning]:
-        longest, most_steps = THOROUGH if thorough else QUICK
+        quick = QUICK if self.places is None else BESIDE_PCN
+        longest, most_steps = THOROUGH if thorough else quick
         metric, step_size, length, window, memory, trail, modes, *_ = tuning
         position, gradient = memory.unbind(1)
         score = state.beta[..., None].to(gradient) * gradient - position
