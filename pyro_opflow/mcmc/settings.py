@@ -12,7 +12,7 @@ from typing import Any
 class Sampler:
     """Settings for `sample`, `regress` and `PSGLD`. None is needed for a right answer.
 
-    :param chains: Independent populations of walkers: at least 2, for R-hat.
+    :param chains: Independent groups of walkers: at least 2, for R-hat.
     :param walkers: Walkers in each chain; by default 8 to 128, by the model's cost.
     :param ess: The bulk effective sample size that every value must reach.
     :param seconds: A time budget for the run. Without one, the budget is a count of steps.
