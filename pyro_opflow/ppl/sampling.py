@@ -30,6 +30,7 @@ class Sampling:
 
     def __init__(self, model: Callable[[], Any], sampler: Sampler) -> None:
         self.sampler, self.deadline = sampler, time.monotonic() + (sampler.seconds or math.inf)
+        self.may_stop = sampler.resume is None  # A resumed run must get at least one step further.
         self.program = Program(model)
         self.structure = self.program.structure
         self.potential = ModelPotential(self.program, sampler.temperature)
@@ -73,6 +74,7 @@ class Sampling:
                     worst = f"R-hat {figures.rhat.max():.3f}, ESS {figures.ess.min():.0f}"
                     bar.set_postfix_str(worst, refresh=False)
                 bar.update()
+                self.may_stop = True
 
             if self.program.loop_reason and progress:
                 bar.write(f"One walker at a time, as vmap raised {self.program.loop_reason}")
@@ -105,7 +107,7 @@ class Sampling:
     @contextmanager
     def _on_the_clock(self) -> Iterator[None]:
         def poll() -> None:
-            if time.monotonic() > self.deadline:
+            if self.may_stop and time.monotonic() > self.deadline:
                 raise OutOfTime
 
         self.program.poll = poll
