@@ -107,11 +107,11 @@ def _complaint(outcome: Outcome, sampler: Sampler) -> str:
 
 def _cause(potential: ModelPotential, position: Tensor) -> str:
     """Why one point has no density, found by running the model there alone."""
-    program, designs = potential.program, {n: s.design for n, s in potential.surrogates.items()}
+    program = potential.program
     point = tree_map(lambda part: part[0], potential.point(position)[0])
 
     def run(batch: Batch, validate: bool) -> tuple[LogJoint, str]:
-        joint = LogJoint(program.structure, point, batch, designs=designs)
+        joint = LogJoint(program.structure, point, batch, designs=potential.designs)
         try:
             with replaying(validate), joint:
                 program.model()

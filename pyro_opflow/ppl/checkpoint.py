@@ -54,10 +54,9 @@ def restore(sampling: Sampling, saved: dict[str, Tensor], draws: tuple[Tensor, I
     *progress, by_element = saved["progress"].tolist()
     target = ModelTarget.of(potential, sampler, walkers, by_element)
     state = State.at(target, saved["position"], saved["beta"], gradient=False)
-    change = (_fingerprint(state) - saved["fingerprint"]).abs()
-    slack = TOLERANCE * saved["fingerprint"].std(-1) + ROUNDING * saved["fingerprint"].abs().mean(
-        -1
-    )
+    before = saved["fingerprint"]
+    change = (_fingerprint(state) - before).abs()
+    slack = TOLERANCE * before.std(-1) + ROUNDING * before.abs().mean(-1)
     if not change.isfinite().all() or (change.mean(-1) > slack).any():
         raise ValueError("resume= holds a run of another model, or on other data")
     run = Run.of(*target.near(state), sampler)

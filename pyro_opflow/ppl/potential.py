@@ -40,6 +40,10 @@ class ModelPotential:
     def structure(self) -> Structure:
         return self.program.structure
 
+    @property
+    def designs(self) -> dict[str, Tensor]:
+        return {name: surrogate.design for name, surrogate in self.surrogates.items()}
+
     def __call__(
         self, position: Tensor, gradient: bool = True, exact: bool = True, termwise: bool = False
     ) -> Evaluation:
@@ -175,8 +179,7 @@ class ModelPotential:
         return total, torch.cat([values, *terms], 1) if termwise else values
 
     def _run(self, handler: type[LogJoint], read: Callable, point: Point, stack: Batch) -> Any:
-        designs = {name: surrogate.design for name, surrogate in self.surrogates.items()}
-        made = partial(handler, designs=designs, power=1 / self.temperature)
+        made = partial(handler, designs=self.designs, power=1 / self.temperature)
         return self.program.run(made, read, point, stack)
 
     def _read(self, joint: LogJoint) -> tuple[Tensor, Tensor]:
