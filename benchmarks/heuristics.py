@@ -31,7 +31,7 @@ def through_a_line(spline, reading, error):
 SWITCHES = {
     "sinh": ("ppl.tracing.HEAVY", math.inf, "tails"),
     "gaussian-map": ("ppl.transports.MAX_DENSE_WORK", 0, "lengthscale"),
-    "flow-map": ("transport.flow.FlowTransport.suits", lambda flow: False, "day"),
+    "flow-map": ("ppl.transports.MAX_NUMBERS", 0, "day"),
     "following": ("ppl.transports.MAX_LEADERS", 0, "noise"),
     "refitting": ("ppl.target.ModelTarget.refit", lambda *_: None, "counted_groups"),
     "noise-levels": ("transport.fitting.MAX_KNOTS", 1, "noisy_day"),

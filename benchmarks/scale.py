@@ -72,15 +72,17 @@ def step_costs(shape, examples, readings):
     grid, costs = opflow.Grid(shape), {"training": 0}
 
     def measure(course, level, *_):
-        coupling, lesson = course._coupling(level), course._lesson(level, 1, None)
-        costs["training"] += cost(lambda: lesson.loss(coupling, *lesson.batches(1)).backward())
+        coupling, objective = course._coupling(level), course._objective(level, 1, None)
+        costs["training"] += cost(
+            lambda: objective.loss(coupling, *objective.batches(1)).backward()
+        )
         return coupling, 0
 
-    learn, levels.Course.learn = levels.Course.learn, measure
+    learn, levels.Levels.learn = levels.Levels.learn, measure
     try:
         prior = opflow.fit(functions(grid, examples), grid, **QUIET)
     finally:
-        levels.Course.learn = learn
+        levels.Levels.learn = learn
     x = torch.rand(readings, grid.ndim)
 
     def model():

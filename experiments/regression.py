@@ -14,9 +14,9 @@ import pyro_opflow as opflow
 from experiments.generation import ROUGH, SHORT, SMOOTH
 from experiments.lab import QUIET
 from experiments.processes import NOISE, Matern, Waveforms
-from pyro_opflow.domain.kernels import matern
+from pyro_opflow.api.check import score
+from pyro_opflow.domains.kernels import matern
 from pyro_opflow.mcmc.diagnostics import diagnose
-from pyro_opflow.verbs.check import score
 
 REFERENCE_DRAWS = 20_000
 STEPS_PER_SECOND = 20  # Of Algorithm 2, for each second of training, when not at full size.

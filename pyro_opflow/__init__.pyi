@@ -1,22 +1,25 @@
 from . import datasets, parts
-from .distributions.matern import MaternGP
-from .distributions.opflow import OpFlow, PairedOpFlow, load
-from .domain.grid import Grid
-from .flow.transform import OpFlowTransform
+from .api.calibrate import calibrate
+from .api.check import check
+from .api.find_map import find_map
+from .api.fit import fit
+from .api.impute import impute
+from .api.load import load
+from .api.plot import plot
+from .api.regress import regress, regression_model
+from .api.sample import sample
+from .domains.grid import Grid
+from .flows.transform import OpFlowTransform
 from .mcmc.settings import Sampler
+from .paper.f2id import f2id
+from .paper.paired import PairedOpFlow
+from .paper.settings import PaperFlow
 from .ppl.advice import ConvergenceWarning
 from .ppl.kernel import PSGLD
 from .ppl.whiten import whiten
-from .training.settings import PaperFlow, Training
-from .verbs.calibrate import calibrate
-from .verbs.check import check
-from .verbs.f2id import f2id
-from .verbs.find_map import find_map
-from .verbs.fit import fit
-from .verbs.impute import impute
-from .verbs.plot import plot
-from .verbs.regress import regress, regression_model
-from .verbs.sample import sample
+from .priors.matern import MaternGP
+from .priors.opflow import OpFlow
+from .training.settings import Training
 
 __all__ = [
     "PSGLD",

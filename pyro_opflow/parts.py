@@ -1,9 +1,9 @@
 """The pieces of a flow, for assembling your own and handing it to `OpFlowTransform`."""
 
-from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.fourier import FourierOperator, SpectralConvolution
-from pyro_opflow.flow.layers import ActNorm, Layer
-from pyro_opflow.flow.partitions import ChannelHalves, Checkerboard, operator_coupling
+from pyro_opflow.flows.coupling import Coupling
+from pyro_opflow.flows.layers import ActNorm, Layer
+from pyro_opflow.paper.fourier import FourierOperator, SpectralConvolution
+from pyro_opflow.paper.partitions import ChannelHalves, Checkerboard, operator_coupling
 
 __all__ = [
     "ActNorm",

@@ -8,10 +8,10 @@ import torch
 from scipy.spatial.distance import cdist
 
 import pyro_opflow as opflow
-from pyro_opflow.distributions import matern as matern_module
 from pyro_opflow.ppl import regressions, transports
+from pyro_opflow.priors import matern as matern_module
 from pyro_opflow.training import standard
-from pyro_opflow.training.levels import Course
+from pyro_opflow.training.levels import Levels
 from pyro_opflow.training.loop import Trainer
 from pyro_opflow.transport import fitting, flow
 
@@ -81,9 +81,9 @@ def randomise(monkeypatch):
             weight.data += 0.05 * torch.randn_like(weight)
         return module
 
-    monkeypatch.setattr(Course, "learn", lambda own, level, *_: (shake(own._coupling(level)), 1))
-    monkeypatch.setattr(Course, "relearn", lambda own, level, *_: shake(own._coupling(level)))
-    monkeypatch.setattr(Trainer, "teach", lambda _, module, lesson: shake(module) and 1)
+    monkeypatch.setattr(Levels, "learn", lambda own, level, *_: (shake(own._coupling(level)), 1))
+    monkeypatch.setattr(Levels, "relearn", lambda own, level, *_: shake(own._coupling(level)))
+    monkeypatch.setattr(Trainer, "minimise", lambda _, module, objective: shake(module) and 1)
 
 
 def make_sparse(monkeypatch, head):

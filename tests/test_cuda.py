@@ -27,10 +27,10 @@ from examples import (
 from pyro.infer import MCMC
 
 import pyro_opflow as opflow
+from pyro_opflow.api.regression import Observations
 from pyro_opflow.mcmc.driver import advance
 from pyro_opflow.ppl.sampling import Sampling
 from pyro_opflow.training import loop
-from pyro_opflow.verbs.observations import Observations
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 ON_GRID = torch.tensor([1.0, 4.0, 9.0])

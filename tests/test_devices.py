@@ -26,8 +26,8 @@ from pyro.infer import MCMC
 from torch.utils.data import TensorDataset
 
 import pyro_opflow as opflow
-from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.warp import Warp
+from pyro_opflow.flows.coupling import Coupling
+from pyro_opflow.flows.warp import Warp
 from pyro_opflow.ppl.program import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning")
@@ -104,7 +104,7 @@ def test_the_stand_in_allows_what_cuda_does(device):
 
 
 def test_a_tensor_that_the_library_misplaces_is_caught(gp, monkeypatch):
-    monkeypatch.setattr("pyro_opflow.domain.interpolation.send", lambda tensor, _: tensor)
+    monkeypatch.setattr("pyro_opflow.domains.interpolation.send", lambda tensor, _: tensor)
     with pytest.raises(Misplaced):
         opflow.regress(gp, X, Y, **BRIEF)
 

@@ -37,9 +37,11 @@ def code_of(page):
 
 @pytest.fixture(autouse=True)
 def reduced(monkeypatch, tmp_path):
-    teach, begin = Trainer.teach, driver.Run.of
+    minimise, begin = Trainer.minimise, driver.Run.of
     monkeypatch.setattr(
-        Trainer, "teach", lambda own, module, lesson: teach(own, module, replace(lesson, steps=2))
+        Trainer,
+        "minimise",
+        lambda own, module, objective: minimise(own, module, replace(objective, steps=2)),
     )
     monkeypatch.setattr(driver, "decide", lambda *_: Stop(Ending.STEPS))
     monkeypatch.setattr(driver.Run, "of", lambda *parts: begin(*parts).update(length=4, refits=1))

@@ -189,7 +189,7 @@ def spoiled(value):
     ],
 )
 def test_bad_data_are_refused_before_training(data, options, cause, monkeypatch):
-    monkeypatch.setattr(levels.Course, "learn", None)
+    monkeypatch.setattr(levels.Levels, "learn", None)
     with pytest.raises(ValueError, match=cause):
         opflow.fit(data, **options, **QUIET)
 

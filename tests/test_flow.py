@@ -9,10 +9,11 @@ from examples import QUIET, gp_draws, make_sparse, randomise, regimes
 from torch.distributions import TransformedDistribution, biject_to
 
 import pyro_opflow as opflow
-from pyro_opflow.distributions.prior import white_log_prob
-from pyro_opflow.flow.bijections import Spline, parameter_count
-from pyro_opflow.flow.layers import Confine
-from pyro_opflow.training.levels import Course
+from pyro_opflow.flows.bijections import Spline, parameter_count
+from pyro_opflow.flows.flow import Flow
+from pyro_opflow.flows.limits import Confine
+from pyro_opflow.priors.base import white_log_prob
+from pyro_opflow.training.levels import Levels
 from pyro_opflow.transport.flow import FlowTransport, Knots
 
 FLOWS = {
@@ -82,7 +83,7 @@ def test_every_flow_inverts_and_has_autograds_log_determinant(flow, tmp_path):
 
 @pytest.mark.parametrize("count", [1, 3], ids=["one noise", "knots"])
 def test_every_transport_is_a_change_of_variables_with_the_right_weight(flow, count):
-    if not FlowTransport.suits(flow.flow):
+    if not isinstance(flow.flow, Flow):
         pytest.skip("the paper's architectures have no transport map")
     size, like = flow.event_shape.numel(), flow.sample()
     heights = torch.arange(count).to(like)[:, None].expand(-1, flow.channel_count)
@@ -191,7 +192,7 @@ def test_a_finer_grid_keeps_the_trained_points_and_a_coarser_one_is_close(learne
 
 
 def test_a_gaussian_process_on_a_finer_grid_is_close_to_that_process(monkeypatch):
-    monkeypatch.setattr(Course, "learn", lambda *_: None)
+    monkeypatch.setattr(Levels, "learn", lambda *_: None)
     prior = opflow.fit(gp_draws(5000, np.linspace(0, 1, 20), 0.3), **QUIET).on(opflow.Grid(51))
     truth = opflow.MaternGP(prior.grid, 0.3, 1.5)
     u = truth.sample((2000,))
@@ -199,7 +200,7 @@ def test_a_gaussian_process_on_a_finer_grid_is_close_to_that_process(monkeypatch
 
 
 def test_data_on_either_limit_have_the_density_of_a_point_just_inside():
-    confine = Confine(0.0, 100.0, torch.linspace(0.01, 2, 500))
+    confine = Confine([(0.0, 100.0)], torch.linspace(0.01, 2, 500))
     for limit in 0.0, 100.0:
         on = torch.full((500,), limit)
         torch.testing.assert_close(confine.inverse(on), confine.inverse(confine.inside(on)))

@@ -5,7 +5,7 @@ import torch
 from scipy.interpolate import RegularGridInterpolator
 
 from pyro_opflow import Grid, MaternGP
-from pyro_opflow.domain.ordering import coarse_to_fine, levels
+from pyro_opflow.domains.ordering import coarse_to_fine, levels
 
 
 def prior_on(grid, **options):

@@ -11,7 +11,7 @@ import xarray as xr
 from examples import HOURS, QUIET
 
 import pyro_opflow as opflow
-from pyro_opflow.training.levels import Course
+from pyro_opflow.training.levels import Levels
 from pyro_opflow.training.reading import read_examples
 
 VALUES, AXIS = np.arange(36.0).reshape(3, 12), HOURS.coords[0]
@@ -110,7 +110,7 @@ def csv_table(**options):
     ],
 )
 def test_a_table_as_read_csv_returns_it_gives_the_clean_prior(monkeypatch, options):
-    monkeypatch.setattr(Course, "learn", lambda *_: None)
+    monkeypatch.setattr(Levels, "learn", lambda *_: None)
     table, counts = csv_table(**options)
     with pytest.warns(UserWarning, match="'station'"), pytest.warns(UserWarning, match="no value"):
         prior = opflow.fit(table, **QUIET)
@@ -134,7 +134,7 @@ def test_columns_that_may_be_data_are_never_guessed_at():
 
 @pytest.fixture
 def ocean(monkeypatch):
-    monkeypatch.setattr(Course, "learn", lambda *_: None)
+    monkeypatch.setattr(Levels, "learn", lambda *_: None)
     dims, coords = ("time", "lat", "lon"), {"lat": [3.0, 0, -3], "lon": [-3.0, 3]}
     values = np.random.default_rng(0).normal(size=(2, 40, 3, 2))
     data = xr.Dataset({"sst": (dims, 290 + values[0]), "chl": (dims, values[1])}, coords)

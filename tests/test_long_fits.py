@@ -14,15 +14,16 @@ from torch.utils.data import Dataset, TensorDataset
 
 import pyro_opflow as opflow
 from pyro_opflow import Training
-from pyro_opflow.training import levels, loop, stream
+from pyro_opflow.data import stream
+from pyro_opflow.training import levels, loop
 from pyro_opflow.training.source import Source
 
 DATA = regimes(400)[:, 3:6]
 SCRIPT = """
 import os, sys, torch, pyro_opflow as opflow
 from examples import QUIET, regimes
-from pyro_opflow.training import journal, levels
-levels.MAX_STEPS, journal.SECONDS_BETWEEN_WRITES = 100, 0
+from pyro_opflow.training import checkpoint, levels
+levels.MAX_STEPS, checkpoint.SECONDS_BETWEEN_WRITES = 100, 0
 data = regimes(400)[:, 3:6]
 """
 SCRIPT_ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
@@ -54,12 +55,12 @@ def count_rounds(monkeypatch, interrupt_at=None):
 def test_a_killed_fit_resumes_to_the_same_prior(tmp_path, monkeypatch):
     path = tmp_path / "checkpoint"
     dying = f"""{SCRIPT}
-write = journal.Journal.write
+write = checkpoint.Checkpoint.write
 def fatal(own):
     write(own)
-    if own.lessons.get("level 1", {{}}).get("step") == 50:
+    if own.states.get("level 1", {{}}).get("step") == 50:
         os.kill(os.getpid(), 9)
-journal.Journal.write = fatal
+checkpoint.Checkpoint.write = fatal
 opflow.fit(data, training=opflow.Training(checkpoint=sys.argv[1]), **QUIET)
 """
     killed = subprocess.run([sys.executable, "-c", dying, path], env=SCRIPT_ENVIRONMENT)

@@ -5,7 +5,10 @@ from pathlib import Path
 
 import pyro_opflow as opflow
 
-LAYERS = ["domain", "flow", "distributions", "training", "mcmc", "transport", "ppl", "verbs"]
+LAYERS = [
+    *("domains", "data", "flows", "priors", "training"),
+    *("mcmc", "transport", "paper", "ppl", "api"),
+]
 
 
 def imported_by(layer):

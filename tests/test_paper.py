@@ -26,9 +26,9 @@ from scipy.optimize import minimize
 
 import pyro_opflow as opflow
 from pyro_opflow import PaperFlow, Sampler, parts
-from pyro_opflow.flow.layers import Colour
-from pyro_opflow.training import paper
-from pyro_opflow.training.paper import wasserstein_term
+from pyro_opflow.flows.layers import Colour
+from pyro_opflow.paper import training as paper
+from pyro_opflow.paper.training import wasserstein_term
 
 DATA = 5 + 3 * gp_draws(2000, HOURS.coords[0], 6.0)
 

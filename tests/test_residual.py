@@ -15,9 +15,9 @@ from examples import (
 from scipy.stats import multivariate_normal
 
 import pyro_opflow as opflow
-from pyro_opflow.distributions.errors import CorrelatedNormal, Errors
-from pyro_opflow.training.levels import Course
-from pyro_opflow.verbs import observations
+from pyro_opflow.api import observations
+from pyro_opflow.priors.errors import CorrelatedNormal, Errors
+from pyro_opflow.training.levels import Levels
 
 POINTS = np.array([0.0, 2.3, 2.35, 2.35, 2.8, 5.0, 7.5, 10.9])
 
@@ -43,7 +43,7 @@ def test_in_a_field_and_for_a_batch_of_length_scales():
 
 
 def test_a_learned_prior_misses_more_where_its_functions_are_rougher(monkeypatch):
-    monkeypatch.setattr(Course, "learn", lambda *_: None)
+    monkeypatch.setattr(Levels, "learn", lambda *_: None)
     fine = np.linspace(0, 1, 61)
     draws = gp_draws(4000, fine + 2 * fine**2, 0.6)
     prior = opflow.fit(draws[:, ::2], **QUIET)

@@ -8,11 +8,11 @@ import torch
 from examples import QUIET, assert_posterior, gaussian_posterior, gp_draws, make_sparse, matern
 
 import pyro_opflow as opflow
-from pyro_opflow.domain.ordering import coarse_to_fine, staged
-from pyro_opflow.flow.sparse import SparseFactor
+from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.flows.sparse import SparseFactor
 from pyro_opflow.ppl import transports
 from pyro_opflow.training import warping
-from pyro_opflow.training.levels import Course
+from pyro_opflow.training.levels import Levels
 
 
 def covariance_of(prior):
@@ -78,7 +78,7 @@ def test_a_sparse_process_takes_batches_and_gradients_of_length_scales(monkeypat
 def field():
     with pytest.MonkeyPatch.context() as patch:
         make_sparse(patch, 32)
-        patch.setattr(Course, "learn", lambda *_: None)
+        patch.setattr(Levels, "learn", lambda *_: None)
         grid = opflow.Grid((13, 13))
         return opflow.fit(gp_draws(3000, grid.points, 0.4).reshape(-1, 13, 13), grid, **QUIET)
 

@@ -9,8 +9,8 @@ import xarray as xr
 from examples import QUIET
 
 import pyro_opflow as opflow
-from pyro_opflow.distributions import storage
-from pyro_opflow.training.levels import Course
+from pyro_opflow.priors import storage
+from pyro_opflow.training.levels import Levels
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_prior_comes_back_whole_without_touching_the_random_state(learned, sav
 
 
 def test_labels_come_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(Course, "learn", lambda *_: None)
+    monkeypatch.setattr(Levels, "learn", lambda *_: None)
     coords = {"kind": ['a"b', "ü"], "time": pd.date_range("2020", periods=4, freq="1001ns")}
     data = xr.DataArray(torch.randn(30, 2, 4).numpy(), coords, ("n", "kind", "time"))
     prior = opflow.fit(data, **QUIET)

@@ -11,9 +11,9 @@ from examples import NOISE, QUIET, X, Y, assert_posterior, readings_model, weigh
 
 import pyro_opflow as opflow
 from pyro_opflow import Sampler
+from pyro_opflow.api.results import resume
 from pyro_opflow.ppl.sampling import Sampling
 from pyro_opflow.transport.gaussian import Dense, Diagonal
-from pyro_opflow.verbs.results import resume
 
 COUNT = 8
 WHO = torch.arange(COUNT).repeat_interleave(2)

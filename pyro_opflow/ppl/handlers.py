@@ -10,7 +10,7 @@ from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
-from pyro_opflow.distributions.opflow import PairedOpFlow
+from pyro_opflow.paper.paired import PairedOpFlow
 from pyro_opflow.ppl.reparam import MATCHED, FunctionSite, reparameterize
 from pyro_opflow.ppl.scoring import is_masked, on_device, score
 from pyro_opflow.ppl.structure import ModelError, Structure

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from pyro_opflow.devices import capacity
-from pyro_opflow.distributions.errors import CorrelatedNormal
 from pyro_opflow.ppl.handlers import Batch, Replay
 from pyro_opflow.ppl.minibatches import unstack
 from pyro_opflow.ppl.potential import ModelPotential
 from pyro_opflow.ppl.program import WORK_PER_CALL, mapped
 from pyro_opflow.ppl.scoring import unmasked
 from pyro_opflow.ppl.structure import Structure, replaying
+from pyro_opflow.priors.errors import CorrelatedNormal
 
 Notes = dict[tuple[str, str], Tensor]
 

@@ -10,15 +10,16 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map
 
 from pyro_opflow.devices import capacity
-from pyro_opflow.distributions.matern import MaternGP
-from pyro_opflow.distributions.opflow import OpFlow, PairedOpFlow
-from pyro_opflow.domain.interpolation import is_mapped
-from pyro_opflow.flow.transform import OpFlowTransform
+from pyro_opflow.domains.interpolation import is_mapped
+from pyro_opflow.flows.transform import OpFlowTransform
+from pyro_opflow.paper.paired import PairedOpFlow
 from pyro_opflow.ppl.handlers import Batch, LogJoint, Point, Replay
 from pyro_opflow.ppl.minibatches import depth, partition
 from pyro_opflow.ppl.scoring import innermost
 from pyro_opflow.ppl.structure import ModelError, is_failure, replaying
 from pyro_opflow.ppl.tracing import MAX_RUNS, trace
+from pyro_opflow.priors.matern import MaternGP
+from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.seeding import seeded
 
 WORK_PER_CALL = 12_000_000  # Numbers held for the backward pass at one time.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.devices import capacity
+from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc import tempering
 from pyro_opflow.mcmc.cycle import Cycle
 from pyro_opflow.mcmc.driver import Outcome, Run, drive
@@ -68,7 +69,7 @@ class Regressions:
 
 def sample_each(prior: Any, design: Tensor, values: Tensor, ess: float) -> Iterator[Outcome]:
     flow, size, walkers = prior.flow, design.shape[-1], SAMPLER.chains * SAMPLER.walkers  # type: ignore[operator]
-    transport = fit(flow, design[None], values[None, None]) if FlowTransport.suits(flow) else None
+    transport = fit(flow, design[None], values[None, None]) if isinstance(flow, Flow) else None
     kernel = Cycle(places=places_on(prior, size) if transport else None)
     readings = design.to(prior.dtype), values.to(prior.dtype)
     target = Regressions(prior, *readings, transport, kernel, BUDGET / max(size, 48))

@@ -15,8 +15,8 @@ from torch import distributions as base
 from torch.distributions import biject_to
 from torch.nn.functional import logsigmoid
 
-from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.ppl.scoring import innermost, support_of
+from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.transport.gaussian import Dense, Diagonal
 
 GAUSSIAN = {

@@ -22,7 +22,7 @@ from torch.distributions.transforms import _InverseTransform
 from torch.distributions.utils import lazy_property
 
 from pyro_opflow.devices import send
-from pyro_opflow.domain.interpolation import is_mapped
+from pyro_opflow.domains.interpolation import is_mapped
 
 # The first make the density NaN by themselves, and the others a factorisation fail.
 UNCHECKED = constraints.real, constraints.positive_definite, constraints.positive_semidefinite

@@ -15,8 +15,8 @@ from pyro import poutine
 from torch import Tensor
 
 from pyro_opflow.arrays import first_index
-from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.ppl.reparam import Standard
+from pyro_opflow.priors.base import FunctionPrior
 
 VALIDATION_MESSAGES = "Expected parameter", "Expected value"  # Torch has no class for them.
 

@@ -9,16 +9,19 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.devices import capacity
+from pyro_opflow.flows.layers import Colour
 from pyro_opflow.mcmc.cycle import Cycle
 from pyro_opflow.mcmc.gibbs import Gibbs
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.state import Kernel, State
+from pyro_opflow.paper.langevin import PlainLangevin
 from pyro_opflow.ppl import transports
-from pyro_opflow.ppl.plain import plain_langevin
 from pyro_opflow.ppl.plates import separate
 from pyro_opflow.ppl.potential import ModelPotential
 from pyro_opflow.ppl.program import WORK_PER_CALL, Evaluation
 from pyro_opflow.ppl.regressions import places_on
+from pyro_opflow.ppl.structure import ModelError, Structure
+from pyro_opflow.priors.opflow import OpFlow
 
 MIN_WALKERS, MAX_WALKERS = 8, 128
 BUDGET = 10_000  # Evaluations after warm-up. A costly one counts as several.
@@ -96,9 +99,9 @@ def _affordable(potential: ModelPotential, chains: int) -> float:
 def _kernel(potential: ModelPotential, sampler: Sampler, by_element: bool) -> Kernel:
     structure, flows = potential.structure, potential.program.flows
     if not sampler.precondition:
-        return plain_langevin(structure, sampler)
+        return _plain_langevin(structure, sampler)
     schedule = None if sampler.step_size is None else sampler.angle
-    learned = [name for name, flow in flows.items() if len(flow.layers) > 2]
+    learned = [name for name, flow in flows.items() if not flow.is_linear]
 
     def places(names: list[str]) -> Tensor:
         places = torch.full((structure.size,), torch.nan, device=structure.device)
@@ -113,3 +116,11 @@ def _kernel(potential: ModelPotential, sampler: Sampler, by_element: bool) -> Ke
     mapped = [name for name in learned if name in potential.maps]
     blocks = structure.blocks() if structure.size > DENSE_SIZE else []
     return Cycle(blocks, places(mapped) if mapped else None, schedule, bool(structure.subsampled))
+
+
+def _plain_langevin(structure: Structure, sampler: Sampler) -> PlainLangevin:
+    if structure.subsampled:
+        raise ModelError("a model with a subsampled plate needs precondition=True")
+    priors = [(latent.span, structure.kept[n].prior) for n, latent in structure.latents.items()]
+    colours = [(span, Colour(p.base_dist.factor)) for span, p in priors if isinstance(p, OpFlow)]
+    return PlainLangevin(colours, sampler)

@@ -13,10 +13,10 @@ from pyro.poutine.util import site_is_subsample
 from torch import Tensor
 
 from pyro_opflow.devices import check_float64, follow
-from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.ppl.reparam import MATCHED, FunctionSite, Standard, reparameterize
 from pyro_opflow.ppl.scoring import innermost, score, support_of
 from pyro_opflow.ppl.structure import Latent, ModelError, Site, Structure, is_failure, replaying
+from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.seeding import seeded
 
 RUNS, MAX_RUNS, DRAWS_PER_RUN = 4, 100, 128

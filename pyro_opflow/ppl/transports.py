@@ -10,13 +10,14 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_opflow.distributions.matern import MaternGP
-from pyro_opflow.flow.factor import DenseFactor
+from pyro_opflow.flows.factor import DenseFactor
+from pyro_opflow.flows.flow import Flow
 from pyro_opflow.ppl.potential import ModelPotential
 from pyro_opflow.ppl.structure import Structure
+from pyro_opflow.priors.matern import MaternGP
 from pyro_opflow.seeding import seeded
 from pyro_opflow.transport.fitting import following
-from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport
+from pyro_opflow.transport.flow import MAX_HEAD
 from pyro_opflow.transport.surrogate import MAX_NUMBERS, Surrogate, is_quadratic
 
 MAX_LEADERS, SAMPLE, PROBES = 12, 256, 16
@@ -43,7 +44,7 @@ def refitted(
     has_leaders = len(_leaders(potential.structure)) > 0
     for name in _sites(potential):
         flow = potential.program.flows.get(name)
-        is_linear = flow and len(flow.layers) == 2 and math.prod(flow.shape) <= LARGE_PROCESS
+        is_linear = flow and flow.is_linear and math.prod(flow.shape) <= LARGE_PROCESS
         if is_linear and not has_leaders:
             continue
         sample = position[torch.randperm(len(position), device=position.device)[:SAMPLE]]
@@ -61,7 +62,7 @@ def refitted(
 
 def with_surrogate(potential: ModelPotential, name: str, surrogate: Surrogate) -> ModelPotential:
     maps = potential.maps
-    if flow := potential.program.flows.get(name):
+    if isinstance(flow := potential.program.flows.get(name), Flow):
         with seeded(0):  # A resumed run must build the same map.
             channels = potential.structure.kept[name].prior.channel_count  # type: ignore[union-attr]
             maps = maps | {name: following(flow, surrogate, channels)}
@@ -114,7 +115,7 @@ def _sites(potential: ModelPotential) -> list[str]:
             return False
         if flow := potential.program.flows.get(name):
             functions = latent.like.numel() // size
-            return FlowTransport.suits(flow) and functions * min(size, MAX_HEAD) ** 2 <= MAX_NUMBERS
+            return isinstance(flow, Flow) and functions * min(size, MAX_HEAD) ** 2 <= MAX_NUMBERS
         if prior and not (isinstance(prior, MaternGP) and isinstance(prior.factor, DenseFactor)):
             return False
         follows = name not in leaders and bool(leaders or not latent.is_root)

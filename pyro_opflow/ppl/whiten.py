@@ -9,8 +9,8 @@ import torch
 from pyro import poutine
 from pyro.infer.reparam.reparam import Reparam
 
-from pyro_opflow.distributions.prior import FunctionPrior
 from pyro_opflow.ppl.scoring import innermost, is_masked
+from pyro_opflow.priors.base import FunctionPrior
 
 
 def whiten(model: Callable[..., Any]) -> Callable[..., Any]:

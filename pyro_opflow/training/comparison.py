@@ -5,10 +5,10 @@ import copy
 import torch
 from torch import Tensor
 
-from pyro_opflow.distributions.prior import white_log_prob
-from pyro_opflow.distributions.report import FitReport
-from pyro_opflow.flow.layers import Layer
-from pyro_opflow.flow.transform import OpFlowTransform
+from pyro_opflow.flows.layers import Layer
+from pyro_opflow.flows.transform import OpFlowTransform
+from pyro_opflow.priors.base import white_log_prob
+from pyro_opflow.priors.report import FitReport
 from pyro_opflow.training.material import Material
 from pyro_opflow.training.standard import Standard
 

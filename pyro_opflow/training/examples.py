@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.labels import Channels
+from pyro_opflow.data.labels import Channels
+from pyro_opflow.domains.grid import Grid
 from pyro_opflow.training.scattered import Scattered
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_opflow.domain.kernels import likeliest, matern
+from pyro_opflow.domains.kernels import likeliest, matern
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.marginal import (
     affordable,

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from pyro_opflow.domain.kernels import Kernel
-from pyro_opflow.domain.ordering import levels
-from pyro_opflow.flow.sparse import conditionals
+from pyro_opflow.domains.kernels import Kernel
+from pyro_opflow.domains.ordering import levels
+from pyro_opflow.flows.sparse import conditionals
 from pyro_opflow.training.validation import shuffled
 
 SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)

@@ -12,18 +12,18 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.flow.bijections import Spline, parameter_count
-from pyro_opflow.flow.conditioners import (
+from pyro_opflow.flows.bijections import Spline, parameter_count
+from pyro_opflow.flows.conditioners import (
     SOURCE_FEATURES,
     TARGET_FEATURES,
     LevelConditioner,
     Unconditional,
 )
-from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.factor import Factor
-from pyro_opflow.flow.operator import NeuralOperator
-from pyro_opflow.flow.sparse import DENSE_HEAD
-from pyro_opflow.training.loop import TOLERANCE, Batch, Lesson, Trainer
+from pyro_opflow.flows.coupling import Coupling
+from pyro_opflow.flows.factor import Factor
+from pyro_opflow.flows.operator import NeuralOperator
+from pyro_opflow.flows.sparse import DENSE_HEAD
+from pyro_opflow.training.loop import TOLERANCE, Batch, Objective, Trainer
 
 WIDTH, FINE_WIDTH, MODES = 20, 12, 12
 SPLINE_VALUES, BINS = 16, 6
@@ -33,7 +33,7 @@ VALUES_PER_BATCH, VALUES_PER_CHECK, MAX_CHECKED = 4096, 100_000, 400_000
 
 
 @dataclass(frozen=True)
-class Course:
+class Levels:
     """What the levels learn from. All columns are in coarse-to-fine order.
 
     Gaps hold draws from a Gaussian, so they serve as inputs but are not learned from.
@@ -48,7 +48,7 @@ class Course:
     factor: Factor
 
     def learn(
-        self, level: slice, held_out: Course, trainer: Trainer
+        self, level: slice, held_out: Levels, trainer: Trainer
     ) -> tuple[Coupling, int] | None:
         """The level's coupling and its count of steps, if it beats the Gaussian on `held_out`."""
         # A small held-out set is seen several times over, each time with other noise.
@@ -65,17 +65,19 @@ class Course:
             return _gains(coupling, unseen).mean(0)
 
         coupling = self._coupling(level)
-        lesson = self._lesson(level, MAX_STEPS, lambda coupling: -gains(coupling).mean().item())
-        steps, gain = trainer.teach(coupling, lesson), gains(coupling)
-        pays = trainer.team.agree(bool(gain.mean() > max(gain.std() / count**0.5, TOLERANCE)))
+        objective = self._objective(
+            level, MAX_STEPS, lambda coupling: -gains(coupling).mean().item()
+        )
+        steps, gain = trainer.minimise(coupling, objective), gains(coupling)
+        pays = trainer.group.agree(bool(gain.mean() > max(gain.std() / count**0.5, TOLERANCE)))
         return (coupling, steps) if pays else None
 
     def relearn(self, level: slice, steps: int, trainer: Trainer) -> Coupling:
         coupling = self._coupling(level)
-        trainer.teach(coupling, self._lesson(level, steps, None))
+        trainer.minimise(coupling, self._objective(level, steps, None))
         return coupling
 
-    def _lesson(self, level: slice, steps: int, validate: Callable | None) -> Lesson:
+    def _objective(self, level: slice, steps: int, validate: Callable | None) -> Objective:
         functions, factor = len(self.values), self.factor.leading(level.stop)
         size = VALUES_PER_BATCH // (level.stop - level.start)
         size = min(max(size, 16), 512, max(64, functions // 8))
@@ -86,7 +88,7 @@ class Course:
 
         name = f"level {level.start}" + " again" * (not validate)
         decay = WEIGHT_DECAY * min(1, FEW_EXAMPLES / functions)
-        return Lesson(name, _loss, batches, validate, steps, LEARNING_RATE, decay)
+        return Objective(name, _loss, batches, validate, steps, LEARNING_RATE, decay)
 
     def _batch(self, level: slice, factor: Factor, rows: Tensor) -> Batch:
         """Innovations, and which of the level's own were read."""

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from pyro_opflow.seeding import seeded
-from pyro_opflow.training.journal import Journal
-from pyro_opflow.training.team import Team
+from pyro_opflow.training.checkpoint import Checkpoint
+from pyro_opflow.training.processes import ProcessGroup
 
 ROUND, PATIENCE = 25, 10  # Steps between validations, and rounds without gain before stopping.
 TOLERANCE = 1e-4  # nats per value
@@ -25,7 +25,7 @@ Batch = Sequence[Tensor]  # Each with one row for each function.
 
 
 @dataclass(frozen=True)
-class Lesson:
+class Objective:
     """
     :ivar batches: Draws that many.
     :ivar validate: The held-out loss. Without it, all `steps` are taken.
@@ -43,49 +43,49 @@ class Lesson:
 
 
 class Trainer:
-    """Teaches lessons until the `deadline` or an interrupt.
+    """Minimises objectives until the `deadline` or an interrupt.
 
-    :ivar ended_by: What cut a lesson short, if anything did.
-    :ivar stopped: Whether that ends all the lessons.
+    :ivar ended_by: What cut an objective short, if anything did.
+    :ivar stopped: Whether that ends all the training.
     """
 
-    def __init__(self, journal: Journal, team: Team, deadline: float) -> None:
-        self.journal, self.team, self.deadline = journal, team, deadline
+    def __init__(self, checkpoint: Checkpoint, group: ProcessGroup, deadline: float) -> None:
+        self.checkpoint, self.group, self.deadline = checkpoint, group, deadline
         self.ended_by, self.stopped = "", False
         self.on_round: Callable[[], object] = lambda: None
 
     def seeded(self, *names: object) -> AbstractContextManager:
         """A random stream of its own, which does not depend on what was done or skipped before."""
-        return seeded((self.journal.seed + zlib.crc32(repr(names).encode())) % 2**63)
+        return seeded((self.checkpoint.seed + zlib.crc32(repr(names).encode())) % 2**63)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
         try:
             yield
         except KeyboardInterrupt:
-            if self.team.size > 1:  # The others are at other steps, and would wait for ever.
+            if self.group.size > 1:  # The others are at other steps, and would wait for ever.
                 raise
             self.ended_by, self.stopped = "an interrupt", True
 
-    def teach(self, module: nn.Module, lesson: Lesson) -> int:
+    def minimise(self, module: nn.Module, objective: Objective) -> int:
         """Leave `module` at the running average of weights that validated best; return its step."""
-        descent, began = _Descent(module, lesson, self.team), time.monotonic()
-        descent.restore(self.journal.lessons.get(lesson.name))
-        seconds = lesson.time_share * (self.deadline - began)
+        descent, began = _Descent(module, objective, self.group), time.monotonic()
+        descent.restore(self.checkpoint.states.get(objective.name))
+        seconds = objective.time_share * (self.deadline - began)
 
         def share_of_time() -> float:
             if seconds == math.inf:
                 return 0.0
-            return self.team.agree((time.monotonic() - began) / max(seconds, 1e-9))
+            return self.group.agree((time.monotonic() - began) / max(seconds, 1e-9))
 
         with self.interruptible():
             while not (descent.finished or self.stopped):
-                with self.seeded(lesson.name, descent.step):
+                with self.seeded(objective.name, descent.step):
                     whole = descent.take_round(share_of_time)
                 if not whole:
-                    self.ended_by, self.stopped = "its time limit", lesson.time_share == 1
+                    self.ended_by, self.stopped = "its time limit", objective.time_share == 1
                     break
-                self.journal.note(lesson.name, descent.state())
+                self.checkpoint.note(objective.name, descent.state())
                 self.on_round()
         module.zero_grad()
         module.load_state_dict(descent.best_weights)
@@ -97,15 +97,15 @@ class _Descent:
 
     COUNTERS = "step", "best_step", "last_gain", "best", "to_beat"
 
-    def __init__(self, module: nn.Module, lesson: Lesson, team: Team) -> None:
-        self.module, self.average, self.lesson, self.team = (
+    def __init__(self, module: nn.Module, objective: Objective, group: ProcessGroup) -> None:
+        self.module, self.average, self.objective, self.group = (
             module,
             copy.deepcopy(module).eval(),
-            lesson,
-            team,
+            objective,
+            group,
         )
         self.optimiser = torch.optim.AdamW(
-            module.parameters(), lesson.rate, weight_decay=lesson.weight_decay, fused=True
+            module.parameters(), objective.rate, weight_decay=objective.weight_decay, fused=True
         )
         self.step = self.best_step = self.last_gain = 0
         self.best = self.to_beat = self._score()
@@ -114,21 +114,21 @@ class _Descent:
     @property
     def finished(self) -> bool:
         stalled = self.step - self.last_gain >= max(PATIENCE * ROUND, self.last_gain // 2)
-        return stalled or self.step >= self.lesson.steps
+        return stalled or self.step >= self.objective.steps
 
     def take_round(self, share_of_time: Callable[[], float]) -> bool:
         """Whether there was time for all of it."""
         weights, averaged = list(self.module.parameters()), list(self.average.parameters())
-        for batch in self.lesson.batches(min(ROUND, self.lesson.steps - self.step)):
+        for batch in self.objective.batches(min(ROUND, self.objective.steps - self.step)):
             if (elapsed := share_of_time()) >= 1:
                 break
             self.step += 1
-            done = max(self.step / self.lesson.steps, elapsed)
-            self.optimiser.param_groups[0]["lr"] = self.lesson.rate * min(1, 2 - 2 * done)
+            done = max(self.step / self.objective.steps, elapsed)
+            self.optimiser.param_groups[0]["lr"] = self.objective.rate * min(1, 2 - 2 * done)
             self.optimiser.zero_grad()
-            own, share = self.team.share(batch)
-            (share * self.lesson.loss(self.module, own)).backward()
-            self.team.add_gradients(weights)
+            own, share = self.group.share(batch)
+            (share * self.objective.loss(self.module, own)).backward()
+            self.group.add_gradients(weights)
             nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
             self.optimiser.step()
             decay = min(AVERAGING, 1 - 3 / (self.step + 2))
@@ -143,8 +143,8 @@ class _Descent:
 
     @torch.no_grad()
     def _score(self) -> float:
-        validate = self.lesson.validate
-        return self.team.agree(validate(self.average)) if validate else -self.step
+        validate = self.objective.validate
+        return self.group.agree(validate(self.average)) if validate else -self.step
 
     def state(self) -> dict[str, Any]:
         state = {name: getattr(self, name) for name in self.COUNTERS}

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from pyro_opflow.flow.layers import Confine
+from pyro_opflow.flows.limits import Confine
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.gaps import complete
 from pyro_opflow.training.scaling import confinement, scale_and_noise
@@ -84,4 +84,4 @@ def _completed(
 def _freed(values: Tensor, confine: Confine | None) -> Tensor:
     if confine is None:
         return values
-    return torch.cat([confine.inverse(confine.inside(v.double()))[0] for v in values.split(256)])
+    return torch.cat([confine.free(v.double()) for v in values.split(256)])

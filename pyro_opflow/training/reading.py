@@ -9,9 +9,7 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats, first_index
-from pyro_opflow.distributions.prior import check_size
-from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.labels import (
+from pyro_opflow.data.labels import (
     Channels,
     by_channel,
     from_dataset,
@@ -20,6 +18,8 @@ from pyro_opflow.domain.labels import (
     is_text,
     on_grid,
 )
+from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.sizes import check_size
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.scattered import Scattered, as_table, implied_grid
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from pyro_opflow.distributions.report import FitReport
-from pyro_opflow.domain.ordering import levels
-from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.layers import Layer
+from pyro_opflow.domains.ordering import levels
+from pyro_opflow.flows.coupling import Coupling
+from pyro_opflow.flows.layers import Layer
+from pyro_opflow.priors.report import FitReport
 from pyro_opflow.training.comparison import compare
-from pyro_opflow.training.levels import Course
+from pyro_opflow.training.levels import Levels
 from pyro_opflow.training.loop import Trainer
 from pyro_opflow.training.material import Material
 from pyro_opflow.training.scaling import scale_and_noise
@@ -32,17 +32,17 @@ def learn_levels(material: Material, trainer: Trainer) -> tuple[list[Layer], Fit
         scored = replace(material, examples=examples, scale=scale, noise=noise)
     data, ending = Standard(scored), [layer for layer in (warp, material.confine) if layer]
 
-    def course(rows: Tensor) -> Course:
-        return Course(data.values[rows], data.seen[rows], data.noise, data.sites, data.factor(rows))
+    def course(rows: Tensor) -> Levels:
+        return Levels(data.values[rows], data.seen[rows], data.noise, data.sites, data.factor(rows))
 
-    def refreshed(course: Course) -> Course:
+    def refreshed(course: Levels) -> Levels:
         if not material.more:
             return course
         values, seen = material.more(None)
         values = scores_of(warp, values, examples.grid) if warp else values
         return replace(course, values=data.of(values), seen=seen[:, data.order])
 
-    def layers(course: Course, couplings: list[Coupling]) -> list[Layer]:
+    def layers(course: Levels, couplings: list[Coupling]) -> list[Layer]:
         order = data.order
         placed = [Coupling(order[c.source], order[c.target], c.conditioner) for c in couplings]
         return [*placed, *data.layers(course.factor), *ending]

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.arrays import first_index
-from pyro_opflow.flow.layers import Confine
+from pyro_opflow.flows.limits import Confine
 from pyro_opflow.training.examples import Examples
 
 NOISE_SHARE, MIN_NOISE, MAX_NOISE = 0.1, 1e-4, 0.03
@@ -79,4 +79,4 @@ def confinement(low: float, high: float, softness: Tensor) -> Confine | None:
     if (low, high) == (-torch.inf, torch.inf):
         return None
     ends = [None if abs(end) == torch.inf else end for end in (low, high)]
-    return Confine(ends[0], ends[1], softness.clamp(max=(high - low) / 50))
+    return Confine([ends], softness.clamp(max=(high - low) / 50))

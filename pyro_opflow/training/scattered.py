@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats, from_text
-from pyro_opflow.distributions.prior import MAX_DENSE
-from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.interpolation import stencil
-from pyro_opflow.domain.labels import Channels, by_channel, is_text
+from pyro_opflow.data.labels import Channels, by_channel, is_text
+from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.interpolation import stencil
+from pyro_opflow.domains.sizes import MAX_DENSE
 
 # The data's own coordinates make the grid if each point is read about FILLING times, or if they
 # are at most MOST_POINTS along an axis of a curve, a field or a volume. Else it has EVEN_POINTS.

@@ -8,14 +8,14 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.distributions.prior import check_dense
-from pyro_opflow.domain.grid import Grid
+from pyro_opflow.data.stream import Stream
+from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.sizes import check_dense
 from pyro_opflow.seeding import seeded
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.material import Material
 from pyro_opflow.training.reading import channel_noise, read_examples
 from pyro_opflow.training.scaling import Limits, checked_limits
-from pyro_opflow.training.stream import Stream
 from pyro_opflow.training.validation import MIN_EXAMPLES, group_numbers, kinds_of
 
 

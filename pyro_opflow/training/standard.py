@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from pyro_opflow.domain.kernels import Kernel
-from pyro_opflow.domain.ordering import coarse_to_fine, staged
-from pyro_opflow.flow.factor import DenseFactor, Factor
-from pyro_opflow.flow.layers import Colour, Layer, Rescale
-from pyro_opflow.flow.sparse import DENSE_HEAD, SparseFactor, neighbour_count
+from pyro_opflow.domains.kernels import Kernel
+from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.flows.factor import DenseFactor, Factor
+from pyro_opflow.flows.layers import Colour, Layer, Rescale
+from pyro_opflow.flows.sparse import DENSE_HEAD, SparseFactor, neighbour_count
 from pyro_opflow.training.gaussian import best_factor, local_covariances, telling_first
 from pyro_opflow.training.material import Material
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
-from pyro_opflow.domain.grid import Grid
-from pyro_opflow.domain.kernels import Kernel
-from pyro_opflow.flow.warp import SPACING, Warp, knots
+from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.kernels import Kernel
+from pyro_opflow.flows.warp import SPACING, Warp, knots
 from pyro_opflow.training.scaling import usable
 
 MIN_FLOOR_SHARE, MIN_SKEW = 0.25, 2.0

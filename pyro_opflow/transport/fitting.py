@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.flow.bijections import Spline
-from pyro_opflow.flow.transform import OpFlowTransform
-from pyro_opflow.flow.warp import Warp
-from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport, Knots, split
+from pyro_opflow.flows.bijections import Spline
+from pyro_opflow.flows.flow import Flow
+from pyro_opflow.flows.warp import Warp
+from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport, Knots
 from pyro_opflow.transport.surrogate import MAX_NUMBERS, Surrogate
 from pyro_opflow.transport.unwarp import unwarp
 
@@ -19,7 +19,7 @@ MIN_READINGS = 16  # Fewer say too little of the scales.
 MIN_GAIN = 0.5  # Nats.
 
 
-def following(flow: OpFlowTransform, surrogate: Surrogate, channels: int) -> FlowTransport:
+def following(flow: Flow, surrogate: Surrogate, channels: int) -> FlowTransport:
     """The map for a surrogate, with enough knots for the range of its precisions."""
     design, sample = surrogate.design, surrogate.sample
     features = surrogate.spline(sample.mean(0) + MARGIN * (sample - sample.mean(0)))
@@ -45,9 +45,7 @@ def following(flow: OpFlowTransform, surrogate: Surrogate, channels: int) -> Flo
 
 
 @torch.no_grad()
-def fit(
-    flow: OpFlowTransform, design: Tensor, values: Tensor, knots: Knots | None = None
-) -> FlowTransport:
+def fit(flow: Flow, design: Tensor, values: Tensor, knots: Knots | None = None) -> FlowTransport:
     """The arguments are `FlowTransport`'s, but the readings are of the flow's own values.
 
     A calm function's innovations are all small, and a wild one's large. A map that assumed
@@ -56,9 +54,9 @@ def fit(
     """
     readings, middle = _unwarped(flow, design, values), len(design) // 2
     scales = torch.ones_like(design[0, ..., 0, :])
-    if not split(flow)[0] or design.shape[-2] < MIN_READINGS:
+    if not flow.levels or design.shape[-2] < MIN_READINGS:
         return FlowTransport(flow, *readings, scales, knots)
-    noise = torch.randn(DRAWS, *scales.shape[:-1], *flow.shape).to(split(flow)[1][1].loc)
+    noise = torch.randn(DRAWS, *scales.shape[:-1], *flow.shape).to(flow.units.loc)
     ones = noise.new_ones(DRAWS, 1)
 
     def trial(scales: Tensor) -> tuple[FlowTransport, Tensor]:
@@ -84,20 +82,20 @@ def fit(
     return transport if is_whole else FlowTransport(flow, *readings, scales, knots)
 
 
-def _mean_squares(flow: OpFlowTransform, noise: Tensor) -> Tensor:
+def _mean_squares(flow: Flow, noise: Tensor) -> Tensor:
     """Of each innovation, given the coarser ones that `noise` makes."""
     x = noise.flatten(-len(flow.shape)).clone()
     squares = torch.ones_like(x)
-    for coupling in split(flow)[0]:
+    for coupling in flow.levels:
         spline, own = Spline(coupling.conditioner(x[..., coupling.source])), x[..., coupling.target]
         low, high, mapped = spline(torch.stack([own * 0 - 1, own * 0 + 1, own]))
         x[..., coupling.target], squares[..., coupling.target] = mapped, (low**2 + high**2) / 2
     return squares
 
 
-def _unwarped(flow: OpFlowTransform, design: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+def _unwarped(flow: Flow, design: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Under a warp, the values no longer follow the features."""
-    colour, units, *rest = split(flow)[1]
+    colour, units, rest = flow.colour, flow.units, flow.output
     if not any(isinstance(layer, Warp) for layer in rest):
         return design, values
     precise, scale = colour.in_float64(), units.scale.double()

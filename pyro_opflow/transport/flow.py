@@ -11,17 +11,16 @@ Readings of a flattened function ``u`` have the log likelihood ``-|values - desi
 
 from __future__ import annotations
 
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from pyro_opflow.flow.bijections import Spline
-from pyro_opflow.flow.coupling import Coupling
-from pyro_opflow.flow.layers import Colour, Rescale
-from pyro_opflow.flow.transform import OpFlowTransform
+from pyro_opflow.flows.bijections import Spline
+from pyro_opflow.flows.coupling import Coupling
+from pyro_opflow.flows.flow import Flow
 
 MIN_PRECISION = 1e-6
 MAX_HEAD = 1280
@@ -61,18 +60,20 @@ class FlowTransport:
     @torch.no_grad()
     def __init__(
         self,
-        flow: OpFlowTransform,
+        flow: Flow,
         design: Tensor,
         values: Tensor,
         scales: Tensor,
         knots: Knots | None = None,
     ) -> None:
-        couplings, (colour, units, *_) = split(flow)
-        couplings, dtype = [c for c in couplings if _end(c) <= MAX_HEAD], units.loc.dtype
+        colour, units, dtype = flow.colour, flow.units, flow.units.loc.dtype
+        couplings = [coupling for coupling in flow.levels if _end(coupling) <= MAX_HEAD]
         self.parts, self.knots = (flow, design, values, scales), knots
         self.shape, self.tail = flow.shape, list(flow.layers)[len(couplings) :]
         self.head, size = _end(couplings[-1]) if couplings else 0, design.shape[-1]
-        self.order = colour.factor.order if self.head else torch.arange(size, device=design.device)
+        self.order: Any = (
+            colour.factor.order if self.head else torch.arange(size, device=design.device)
+        )
         self.rank = self.order.argsort()
         self.scales = scales[..., self.order[: self.head]].to(dtype)
 
@@ -104,21 +105,6 @@ class FlowTransport:
             _Level(starts.get(a), self.scales[..., :b], root[..., a:b, :b], added[..., a:b], dtype)
             for a, b in edges
         ]
-
-    @staticmethod
-    def suits(flow: OpFlowTransform) -> bool:
-        """Whether the flow is couplings from coarse to fine, and then a Gaussian."""
-        couplings, rest = split(flow)
-        if [type(layer) for layer in rest[:2]] != [Colour, Rescale]:
-            return False
-        order, stop = rest[0].factor.order, 0
-        for coupling in couplings:
-            if order is None or len(coupling.source) < stop:
-                return False
-            places, stop = torch.cat([coupling.source, coupling.target]), _end(coupling)
-            if not torch.equal(places, order[:stop]):
-                return False
-        return True
 
     def __call__(self, noise: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
         """Functions, and the log of the prior's density over the map's own there."""
@@ -249,12 +235,6 @@ def _through_spline(spline: Spline, reading: Tensor, error: Tensor) -> tuple[Ten
     weights = ((variance.log() - centre * middle - (cuts[1:] + cuts[:-1]) ** 2 / 4) / 2).softmax(0)
     mean = (weights * centre).sum(0)
     return mean, (weights * (variance + (centre - mean) ** 2)).sum(0).sqrt()
-
-
-def split(flow: OpFlowTransform) -> tuple[list[Any], list[Any]]:
-    """The couplings that the flow starts with, and its other layers."""
-    couplings = list(takewhile(lambda layer: isinstance(layer, Coupling), flow.layers))
-    return couplings, list(flow.layers)[len(couplings) :]
 
 
 def _end(coupling: Coupling) -> int:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_opflow.flow.warp import REACH
+from pyro_opflow.flows.warp import REACH
 
 TABLE, NODES, ROUNDS, DAMPING = 1025, 25, 10, 0.6
 READ_AT_ONCE = 4096

@@ -1,0 +1,43 @@
+"""Opening a saved prior."""
+
+from os import PathLike
+
+from pyro_opflow.domains.detail import Detail
+from pyro_opflow.domains.kernels import Kernel
+from pyro_opflow.flows.conditioners import LevelConditioner, Unconditional
+from pyro_opflow.flows.coupling import Coupling
+from pyro_opflow.flows.factor import DenseFactor
+from pyro_opflow.flows.flow import Flow
+from pyro_opflow.flows.layers import ActNorm, Colour, Rescale
+from pyro_opflow.flows.limits import Confine, Saturate
+from pyro_opflow.flows.operator import NeuralOperator
+from pyro_opflow.flows.sparse import SparseFactor
+from pyro_opflow.flows.transform import OpFlowTransform
+from pyro_opflow.flows.warp import Warp
+from pyro_opflow.paper.fourier import FourierOperator
+from pyro_opflow.paper.paired import PairedOpFlow
+from pyro_opflow.paper.partitions import ChannelHalves, Checkerboard, OperatorConditioner
+from pyro_opflow.priors import storage
+from pyro_opflow.priors.matern import MaternGP
+from pyro_opflow.priors.opflow import OpFlow
+from pyro_opflow.priors.report import FitReport
+
+# Nothing else is ever built from a file.
+MODULES = (
+    *(ActNorm, Colour, Confine, Coupling, Rescale, Saturate, Warp, DenseFactor, SparseFactor),
+    *(LevelConditioner, NeuralOperator, Unconditional),
+    *(OperatorConditioner, FourierOperator, Checkerboard, ChannelHalves),
+)
+
+
+def load(path: str | PathLike) -> OpFlow:
+    """Read a prior that `OpFlow.save` wrote, onto the CPU. No code in the file is run."""
+    saved = storage.read(path, "prior", MODULES)
+    latent = MaternGP(saved["grid"], **saved["latent"], dtype=saved["dtype"])
+    parts = saved["flow"]
+    flow = (Flow if "levels" in parts else OpFlowTransform)(latent.event_shape, **parts)
+    report = saved["report"] and FitReport(**saved["report"])
+    kernels = [Kernel(**kernel) for kernel in saved["kernels"]]
+    detail = Detail(saved["grid"], kernels, *saved["scales"])
+    kind = PairedOpFlow if saved["prior"] == PairedOpFlow.tag else OpFlow
+    return kind.assemble(latent, flow, report, detail)

@@ -1,0 +1,251 @@
+"""Pictures of priors and posteriors."""
+
+from __future__ import annotations
+
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xarray as xr
+
+from pyro_opflow.arrays import as_floats
+from pyro_opflow.data.labels import on_grid
+from pyro_opflow.domains.grid import Grid
+from pyro_opflow.priors.base import FunctionPrior
+from pyro_opflow.seeding import seeded
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from torch import Tensor
+
+PRIOR_DRAWS = 1000
+INK, TRUTH = "#1b2430", "#d1495b"
+
+
+def plot(
+    source: Any,
+    site: str = "u",
+    *,
+    truth: Any = None,
+    draws: int = 5,
+    select: dict[str, Any] | None = None,
+    ax: Any = None,
+    color: str = "#1f6fb2",
+    seed: int = 0,
+) -> Figure:
+    """Draw a prior, or a function site of a posterior, with one row for each channel.
+
+    A curve gets its mean, 50% and 90% bands and a few draws. A field gets panels of its mean,
+    its sd and two draws at most. The readings of a `regress` result are marked.
+
+    :param source: A prior, or a result of `regress` or `sample`.
+    :param truth: A function to show beside it.
+    :param select: Labels by dimension, such as ``{"subjects": 3}``, to pick one function of a
+        plate or a slice of a volume. A whole number that is no label is a position.
+        By default a volume is cut across its last axis's middle.
+    :param ax: The axes to draw on, one for each panel. By default a new figure is made.
+    :return: The matplotlib figure.
+    """
+    functions, axes = _functions(source, site, seed)
+    readings = getattr(source, "constant_data", {})
+    known = None
+    if truth is not None:
+        grid = Grid.from_coords(*(functions[axis].values for axis in axes), names=axes)
+        channels = (
+            tuple(functions["channel"].values.tolist()) if "channel" in functions.dims else None
+        )
+        values = as_floats(on_grid(truth, grid, channels), "truth").numpy(force=True)
+        if values.shape != functions.shape[1:]:
+            raise ValueError(f"truth must have shape {functions.shape[1:]}, not {values.shape}")
+        known = functions[0].copy(data=values)
+    select = {dim: _position(functions, dim, pick) for dim, pick in (select or {}).items()}
+    if len(axes) == 3 and not select.keys() & set(axes):
+        select[axes[-1]] = functions.sizes[axes[-1]] // 2
+    if select.keys() & set(axes):
+        axes, readings = [axis for axis in axes if axis not in select], {}
+    functions, known = functions.isel(select), None if known is None else known.isel(select)
+    rows = [dim for dim in functions.dims[1:] if dim not in axes]
+    if len(rows) > 1 or (rows and functions.sizes[rows[0]] > 12):
+        raise ValueError(f"{site!r} holds too many functions: pass select={{{rows[0]!r}: 0}}")
+
+    columns = 1 if len(axes) == 1 else 2 + min(draws, 2) + (known is not None)
+    panels = _panels(ax, functions.sizes[rows[0]] if rows else 1, columns)
+    shown = np.random.default_rng(seed).permutation(len(functions))[:draws]
+    for number, row in enumerate(panels):
+        pick = dict.fromkeys(rows, number)
+        one, true = functions.isel(pick), None if known is None else known.isel(pick)
+        marks = _marks(readings, one, axes)
+        label = str(one[rows[0]].item()) if rows and one[rows[0]].dtype.kind == "U" else site
+        label += f" ({rows[0]} {number})" if rows and label == site else ""
+        if len(axes) == 1:
+            _curve(row[0], one, shown, true, marks, color)
+        else:
+            _field(row, one, shown[:2], true, marks)
+        row[0].set_ylabel(label if len(axes) == 1 else f"{label}\n{axes[0]}", parse_math=False)
+    return panels[0, 0].get_figure(root=True)
+
+
+def gallery(prior: FunctionPrior, rows: dict[str, Tensor]) -> Figure:
+    """Sets of flattened functions side by side, on one scale for each channel."""
+    grid, channels = prior.grid, prior.channels or ["u"]
+    sets = {
+        n: v.reshape(len(v), len(channels), *grid.shape).numpy(force=True) for n, v in rows.items()
+    }
+    if grid.ndim == 1:
+        panels = _panels(None, len(channels), len(sets))
+        for number, row in enumerate(panels):
+            for ax, (name, values) in zip(row, sets.items(), strict=True):
+                ax.plot(_plottable(grid.coords[0]), values[:, number].T, lw=0.9)
+                ax.sharey(row[0])
+                ax.set_title(name)
+                ax.set_xlabel(grid.names[0], parse_math=False)
+            row[0].set_ylabel(str(channels[number]), parse_math=False)
+        return panels[0, 0].get_figure(root=True)
+    sets = {n: v[..., grid.shape[-1] // 2] if grid.ndim == 3 else v for n, v in sets.items()}
+    panels = _panels(None, len(channels) * len(sets), min(4, *map(len, sets.values())))
+    for number, own in enumerate(panels.reshape(len(channels), len(sets), -1)):
+        low, high = np.nanquantile([v[: own.shape[1], number] for v in sets.values()], [0.01, 0.99])
+        for row, (name, values) in zip(own, sets.items(), strict=True):
+            for ax, image in zip(row, values[:, number], strict=False):
+                mesh = ax.pcolormesh(
+                    *map(_plottable, grid.coords[1::-1]), image, vmin=low, vmax=high
+                )
+            row[0].set_ylabel(f"{channels[number]}: {name}", parse_math=False)
+        own[0, 0].figure.colorbar(mesh, ax=own)
+    return panels[0, 0].get_figure(root=True)
+
+
+def _position(functions: xr.DataArray, dim: str, pick: Any) -> Any:
+    labels = functions.get_index(dim)
+    return pick if isinstance(pick, Integral) and pick not in labels else labels.get_loc(pick)
+
+
+def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[str]]:
+    """Draws along the first dimension, and the names of the grid's axes."""
+    if isinstance(source, FunctionPrior):
+        grid = source.grid
+        with seeded(seed):
+            values = source.sample((PRIOR_DRAWS,)).reshape(-1, *source.event_shape)
+        coords = {"channel": list(source.channels)} if source.channels else {}
+        coords |= zip(grid.names, grid.coords, strict=True)  # type: ignore[arg-type]
+        return xr.DataArray(values.numpy(force=True), coords, ("sample", *coords)), list(grid.names)
+    if not hasattr(source, "posterior"):
+        raise TypeError(f"plot takes a prior or a result with draws, not {type(source).__name__}")
+    if site not in source.posterior:
+        raise ValueError(
+            f"no site is named {site!r}; choose from {list(source.posterior.data_vars)}"
+        )
+    functions = source.posterior[site]
+    axes = functions.dims[2:][-int(functions.attrs.get("grid_axes", 1)) :]
+    if not axes or not functions.size:
+        raise ValueError(f"site {site!r} is no function, or its run ended before any draw")
+    return functions.stack(sample=("chain", "draw"), create_index=False).transpose(
+        "sample", ...
+    ), list(axes)
+
+
+def _marks(readings: Any, function: xr.DataArray, axes: list[str]) -> dict[str, np.ndarray]:
+    """The readings of this function's channel."""
+    if "reading_value" not in readings:
+        return {}
+    own = slice(None)
+    if "at_channel" in readings:
+        own = readings["at_channel"].values == function["channel"].values
+    places = [
+        name for name in readings.data_vars if name.startswith("at_") and name != "at_channel"
+    ]
+    names = dict(zip(axes, places, strict=True)) | {
+        "value": "reading_value",
+        "noise": "reading_noise",
+    }
+    return {key: readings[name].values[own] for key, name in names.items() if name in readings}
+
+
+def _panels(ax: Any, rows: int, columns: int) -> np.ndarray:
+    if ax is None:
+        import matplotlib.pyplot as plt  # Slow to import.
+
+        size = (8, 0.6 + 3.2 * rows) if columns == 1 else (3.2 * columns, 2.9 * rows)
+        return plt.subplots(rows, columns, figsize=size, squeeze=False, layout="constrained")[1]
+    if np.size(ax) != rows * columns:
+        raise ValueError(f"this plot has {rows} x {columns} panels, but ax holds {np.size(ax)}")
+    return np.reshape(ax, (rows, columns))
+
+
+def _curve(
+    ax: Axes,
+    functions: xr.DataArray,
+    shown: np.ndarray,
+    truth: xr.DataArray | None,
+    marks: dict[str, np.ndarray],
+    color: str,
+) -> None:
+    axis, values = str(functions.dims[1]), functions.values
+    x = _plottable(functions[axis].values)
+    for share, alpha in (0.9, 0.14), (0.5, 0.26):
+        low, high = np.quantile(values, [0.5 - share / 2, 0.5 + share / 2], axis=0)
+        ax.fill_between(x, low, high, color=color, alpha=alpha, lw=0, label=f"{share:.0%} band")
+    for line in (
+        ax.plot(x, values[shown].T, color=color, alpha=0.45, lw=0.7)[:1] if len(shown) else []
+    ):
+        line.set_label("draws")
+    ax.plot(x, values.mean(0), color=color, lw=2.2, label="mean")
+    if truth is not None:
+        ax.plot(x, truth.values, color=TRUTH, lw=1.6, label="truth")
+    if marks:
+        style: dict[str, Any] = {
+            "fmt": "o",
+            "color": INK,
+            "mec": "white",
+            "ms": 7 if len(marks[axis]) < 50 else 3,
+        }
+        ax.errorbar(
+            _plottable(marks[axis]),
+            marks["value"],
+            marks.get("noise"),
+            label="readings",
+            zorder=5,
+            **style,
+        )
+    ax.set_xlabel(axis + " (hours)" * (functions[axis].dtype.kind == "m"), parse_math=False)
+    ax.margins(x=0.01)
+    ax.spines[["top", "right"]].set_visible(False)
+    ax.legend(frameon=False, fontsize="small")
+
+
+def _field(
+    row: np.ndarray,
+    functions: xr.DataArray,
+    shown: np.ndarray,
+    truth: xr.DataArray | None,
+    marks: dict[str, np.ndarray],
+) -> None:
+    down, across = map(str, functions.dims[1:])
+    x, y, values = *(_plottable(functions[d].values) for d in (across, down)), functions.values
+    images = [
+        ("mean", values.mean(0)),
+        ("sd", values.std(0)),
+        *(("draw", values[i]) for i in shown),
+    ]
+    images += [] if truth is None else [("truth", truth.values)]
+    low, high = np.nanquantile([image for title, image in images if title != "sd"], [0.002, 0.998])
+    for ax, (title, image) in zip(row, images, strict=True):
+        scale = {"cmap": "magma", "vmin": 0} if title == "sd" else {"vmin": low, "vmax": high}
+        ax.figure.colorbar(ax.pcolormesh(x, y, image, **scale), ax=ax)
+        if marks and title in ("mean", "sd"):
+            ax.plot(
+                _plottable(marks[across]),
+                _plottable(marks[down]),
+                "o",
+                color=INK,
+                mec="white",
+                ms=4,
+            )
+        ax.set_title(title)
+        ax.set_xlabel(across, parse_math=False)
+
+
+def _plottable(labels: np.ndarray) -> np.ndarray:
+    """Matplotlib has no axis for durations, so they are shown in hours."""
+    return labels / np.timedelta64(1, "h") if labels.dtype.kind == "m" else labels

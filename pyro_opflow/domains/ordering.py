@@ -1,0 +1,84 @@
+"""The coarse-to-fine order of a function's values, and their neighbours in it."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.domains.grid import Grid
+
+FIRST_EDGES = 0, 1, 2, 3, 4, 6, 8, 12
+
+
+def coarse_to_fine(
+    grid: Grid, channels: int, count: int, lengthscale: Tensor | float = 1.0
+) -> Tensor:
+    """The first `count` values, with each point's channels together.
+
+    The order starts at the centre, and takes next the point farthest from those taken. If
+    not all are wanted, they form a lattice that is even in `lengthscale`, given in the unit cube.
+    """
+    chosen = _interlaced(grid, lengthscale).argsort()[: -(-count // channels)].sort().values
+    points = grid.unit_points[chosen]
+    order = [int((points - points.mean(0)).norm(dim=1).argmin())]
+    distance = torch.full_like(points[:, 0], torch.inf)
+    for _ in range(len(points) - 1):
+        distance = distance.minimum((points - points[order[-1]]).norm(dim=1))
+        distance[order[-1]] = -1
+        order.append(int(distance.argmax()))
+    starts = torch.arange(channels, device="cpu") * grid.size
+    return (chosen[order, None] + starts).flatten()[:count]
+
+
+def staged(
+    grid: Grid, channels: int, first: Tensor, lengthscale: Tensor | float = 1.0
+) -> tuple[Tensor, list[int]]:
+    """All values: `first`, then the rest in stages; and where each stage starts and stops.
+
+    A stage's values lie so far apart that, given the earlier ones, they are nearly independent.
+    """
+    key, parts = _interlaced(grid, lengthscale), 2 ** max(grid.ndim, 2)  # Stages to each doubling.
+    least = key.kthvalue(len(first) // (4 * channels) + 2).values
+    mantissa, exponent = key.maximum(least).double().frexp()
+    stage = parts * exponent + (2 * parts * mantissa).long()
+    stage = (stage * channels + torch.arange(channels, device="cpu")[:, None]).flatten()
+    stages, rest = stage.index_fill(0, first.cpu(), -1).sort(stable=True)
+    edges = stages.unique(return_counts=True)[1].cumsum(0)
+    return torch.cat([first, rest[len(first) :].to(first)]), edges.tolist()
+
+
+def levels(size: int) -> list[slice]:
+    """Runs of 1, 1, 1, 1, 2, 2, 4, 4, 16, 32, ... positions. The last takes in a remainder."""
+    edges = *FIRST_EDGES, *(2**power for power in range(4, size.bit_length()))
+    return [slice(*pair) for pair in pairwise([*(e for e in edges if 1.25 * e <= size), size])]
+
+
+def nearest(source: Tensor, target: Tensor, count: int) -> Tensor:
+    """For each `target`, its `count` nearest `source` points; -1 where there are too few."""
+    from scipy.spatial import KDTree  # Slow to import.
+
+    tree = KDTree(source.numpy(force=True))
+    index = torch.from_numpy(tree.query(target.numpy(force=True), range(1, count + 1))[1])
+    return index.where(index < len(source), -1).to(source.device)
+
+
+def _interlaced(grid: Grid, lengthscale: Tensor | float) -> Tensor:
+    """Each point's key in a Bayer dither: those that share their first digits form a lattice.
+
+    An axis whose points are closer, in units of `lengthscale`, is refined later.
+    """
+    index = torch.stack(torch.unravel_index(torch.arange(grid.size, device="cpu"), grid.shape))
+    density = (torch.tensor(grid.shape, device="cpu") - 1) * torch.as_tensor(lengthscale).cpu()
+    delays = (density.max() / density).log2().round().long().tolist()
+    bits = [
+        range(delay, delay + (n - 1).bit_length())
+        for n, delay in zip(grid.shape, delays, strict=True)
+    ]
+    key = torch.zeros_like(index[0])
+    for level in sorted(set().union(*bits)):
+        digits = [
+            i >> own.index(level) & 1 for i, own in zip(index, bits, strict=True) if level in own
+        ]
+        for digit in sum(digits) % 2, *digits[1:]:
+            key = 2 * key + digit
+    return key

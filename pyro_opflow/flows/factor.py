@@ -1,0 +1,93 @@
+"""Square roots of covariances: the interface, and the dense one."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+
+
+class Factor(nn.Module):
+    """A triangular root of a covariance. Every Gaussian here is used through this interface.
+
+    :param order: The positions that its rows stand for, if not ``0 ... n - 1``.
+    """
+
+    order: Tensor | None
+    rank: Tensor | None
+
+    def __init__(self, size: int, order: Tensor | None) -> None:
+        super().__init__()
+        self.size = size
+        self.register_buffer("order", order)
+        self.register_buffer("rank", None if order is None else order.argsort(), persistent=False)
+
+    def colour(self, white: Tensor) -> Tensor:
+        """White noise, ``(..., n)``, to a draw with this covariance."""
+        return _take(self.predict(_take(white, self.order)), self.rank)
+
+    def whiten(self, values: Tensor) -> Tensor:
+        """The inverse of `colour`: each value's surprise given the earlier ones."""
+        return _take(self.surprises(_take(values, self.order)), self.rank)
+
+    @torch.enable_grad()
+    def transposed(self, slopes: Tensor) -> Tensor:
+        """The transpose of `colour`."""
+        white = torch.zeros_like(slopes, requires_grad=True)
+        # Given `grad_outputs`, torch would take a quarter of a second to import sympy.
+        return torch.autograd.grad(self.colour(white).flatten() @ slopes.flatten(), white)[0]
+
+    def log_det(self) -> Tensor:
+        """The log-determinant of `colour`."""
+        return self.sd().log().sum(-1)
+
+    # The rest take and give values in the factor's own order.
+
+    def predict(self, first: Tensor) -> Tensor:
+        """The mean of all values, given the `first` entries of the white noise."""
+        raise NotImplementedError
+
+    def surprises(self, values: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def sd(self, known: int | None = None) -> Tensor:
+        """Of each value given all earlier ones; or of all after the first `known`, given those."""
+        raise NotImplementedError
+
+    def leading(self, count: int, order: Tensor | None = None) -> Factor:
+        """The factor of the first `count` values, placed at `order`."""
+        raise NotImplementedError
+
+
+class DenseFactor(Factor):
+    """A Cholesky factor, `tril`, of shape ``(..., n, n)``."""
+
+    tag = "dense factor"
+    tril: Tensor
+
+    def __init__(self, tril: Tensor, order: Tensor | None = None) -> None:
+        super().__init__(tril.shape[-1], order)
+        # Subnormal numbers, common far from the diagonal, slow a product down many times over.
+        negligible = tril.abs() < 1e-15 * tril.diagonal(0, -2, -1)[..., None]
+        self.register_buffer("tril", tril.masked_fill(negligible, 0).contiguous())
+
+    def predict(self, first: Tensor) -> Tensor:
+        return torch.einsum("...j,...ij->...i", first, self.tril[..., : first.shape[-1]])
+
+    def surprises(self, values: Tensor) -> Tensor:
+        if self.tril.ndim == 2:  # One solve for all rows, not a copy of the factor for each.
+            rows = values.reshape(-1, values.shape[-1])
+            white = torch.linalg.solve_triangular(self.tril.mT, rows, upper=True, left=False)
+            return white.reshape(values.shape)
+        return torch.linalg.solve_triangular(self.tril, values[..., None], upper=False)[..., 0]
+
+    def sd(self, known: int | None = None) -> Tensor:
+        if known is None:
+            return self.tril.diagonal(0, -2, -1)
+        return self.tril[..., known:, known:].norm(dim=-1)
+
+    def leading(self, count: int, order: Tensor | None = None) -> Factor:
+        return DenseFactor(self.tril[..., :count, :count], order)
+
+
+def _take(values: Tensor, index: Tensor | None) -> Tensor:
+    return values if index is None else values.gather(-1, index.expand(values.shape))

@@ -1,0 +1,51 @@
+"""The prior that the codomain partition gives for one channel."""
+
+from typing import Any
+
+import torch
+from pyro.distributions import constraints
+from torch import Tensor
+
+from pyro_opflow.flows.support import Everywhere
+from pyro_opflow.priors.matern import MaternGP
+from pyro_opflow.priors.opflow import OpFlow
+
+
+class PairedOpFlow(OpFlow):
+    """The first of two functions that a flow makes together, as the codomain partition needs two.
+
+    Draws and posteriors are of one function. Only the pair has a density: `pair_log_prob`. So
+    `from_white` takes noise for both, ``(2, *grid.shape)``, and there is no `to_white`.
+    """
+
+    tag = "paired"
+
+    def __init__(self, latent: MaternGP, *args: Any) -> None:
+        super().__init__(latent, *args)
+        self._event_shape, self.channels = torch.Size(self.grid.shape), None
+
+    @property
+    def support(self) -> constraints.Constraint:  # type: ignore[override]
+        return Everywhere(self.transform.codomain.base_constraint, self.grid.ndim)  # type: ignore[attr-defined]
+
+    @property
+    def white_shape(self) -> torch.Size:
+        return self.base_dist.event_shape
+
+    def from_white(self, white: Tensor) -> Tensor:
+        return super().from_white(white).select(-self.grid.ndim - 1, 0)
+
+    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError(
+            "a codomain flow of one channel has the density of a pair of functions only: call "
+            "pair_log_prob(u, partner). For Pyro's NUTS and SVI, use opflow.whiten(model)"
+        )
+
+    def pair_log_prob(self, first: Any, second: Any) -> Tensor:
+        """The exact joint log density of two functions."""
+        pair = torch.broadcast_tensors(self._function(first), self._function(second))
+        pair = torch.stack(pair, -self.grid.ndim - 1).to(self.device, self.dtype)
+        return self._density(*self.flow.pull(pair))
+
+    def log_prob_at(self, white: Tensor) -> Tensor:
+        return self._density(white, self.flow.pull(self.flow.push(white))[1])

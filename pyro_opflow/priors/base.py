@@ -1,0 +1,147 @@
+"""What all priors over functions share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pyro.distributions import MultivariateNormal
+from pyro.distributions.util import is_validation_enabled
+from torch import Tensor
+
+from pyro_opflow.arrays import as_floats
+from pyro_opflow.data.labels import Channels, on_grid
+from pyro_opflow.devices import send
+from pyro_opflow.domains.detail import Detail
+from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.interpolation import is_mapped, stencil
+from pyro_opflow.domains.sizes import check_dense
+
+
+class FunctionPrior:
+    """A distribution over functions on `grid`, as an invertible map of white noise."""
+
+    grid: Grid
+    channels: Channels
+    dtype: torch.dtype
+    device: torch.device
+    batch_shape: torch.Size
+    event_shape: torch.Size
+    detail: Detail
+    has_rsample = True  # Not torch's property, which `has_rsample_` could not set.
+
+    @property
+    def channel_count(self) -> int:
+        return len(self.channels or [0])
+
+    @property
+    def white_shape(self) -> torch.Size:
+        """Of the noise that one function is made from."""
+        return self.event_shape
+
+    def from_white(self, white: Tensor) -> Tensor:
+        """The function that standard normal noise stands for."""
+        raise NotImplementedError
+
+    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The inverse of `from_white`, and its log-determinant."""
+        raise NotImplementedError
+
+    def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        shape = (*sample_shape, *self.batch_shape, *self.white_shape)
+        return self.from_white(torch.randn(shape, dtype=self.dtype, device=self.device))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        with torch.no_grad():
+            return self.rsample(sample_shape)
+
+    def log_prob(self, value: Any) -> Tensor:
+        """The exact log density of the values on the grid."""
+        value = self._function(value).to(self.device, self.dtype)
+        # Under vmap, one member of a batch cannot raise.
+        if self._validate_args and not is_mapped(value):  # type: ignore[attr-defined]
+            if value.isnan().any():
+                raise ValueError("log_prob needs a value at every point: `impute` fills gaps")
+            self._validate_sample(value)  # type: ignore[attr-defined]
+        density = self._density(*self.to_white(value))
+        has_gaps = value.isnan().flatten(-len(self.event_shape)).any(-1)
+        return density.where(self.support.check(value) | has_gaps, -torch.inf)  # type: ignore[attr-defined]
+
+    def log_prob_at(self, white: Tensor) -> Tensor:
+        """That of ``from_white(white)``, without the rounding of the way back."""
+        return self._density(white, self.to_white(self.from_white(white))[1])
+
+    def _density(self, white: Tensor, log_det: Tensor) -> Tensor:
+        density = log_det + white_log_prob(white, len(self.white_shape))
+        return density.expand(torch.broadcast_shapes(density.shape, self.batch_shape))
+
+    def at(self, u: Any, x: Any, index: Any = None) -> Tensor:
+        """`u` interpolated linearly at the points `x`; differentiable in both.
+
+        :param u: ``(..., *event_shape)``.
+        :param x: ``(m,)`` on a line, else ``(m, axes)``.
+        :param index: ``(m,)``. With it, `u` is ``(..., functions, *event_shape)`` and point i is
+            read from function ``index[i]``.
+        :return: ``(..., m)``, or ``(..., channels, m)``.
+        """
+        flat = self._function(u).flatten(-self.grid.ndim)
+        # A sampler has run its model with validation, and must not wait for the checks again.
+        check = is_validation_enabled() or not is_mapped(flat)
+        corners, weights = stencil(self.grid, x, flat.device, check)
+        if index is not None:
+            plate = -2 if self.channels is None else -3
+            if flat.ndim < -plate:
+                raise ValueError("index= needs a plate of functions, but u is a single one")
+            index = _as_index(index, corners.shape[1], flat.shape[plate], check)
+            corners = corners + send(index, flat.device) * self.grid.size
+            flat = flat.movedim(plate, -2).flatten(-2)
+        around = flat.gather(-1, corners.flatten().expand(*flat.shape[:-1], -1))
+        around = around.unflatten(-1, corners.shape)
+        if not isinstance(u, Tensor):  # Data may have gaps beside the points that are read.
+            around = around.masked_fill(around.isnan() & (weights == 0), 0)
+        return (around * weights.to(flat.dtype)).sum(-2)
+
+    def residual(self, x: Any) -> MultivariateNormal:
+        """The Gaussian distribution of what `at` misses of a function at the points `x`.
+
+        It is nothing at grid points, and correlated between close points. Its event shape is
+        ``(m,)``, and its last batch dimension counts any channels.
+        """
+        corners, weights = stencil(self.grid, x, self.device)
+        check_dense(corners.shape[1], "residual takes", "points")
+        channels = range(self.channel_count)
+        covariance = torch.stack([self.detail.missed(c, corners, weights) for c in channels], -3)
+        # Repeated points and grid points would make it singular.
+        size = self.detail.scale.to(covariance).square().amax(-1, keepdim=True)
+        jitter = 1e-6 * covariance.diagonal(0, -2, -1) + 1e-13 * size
+        tril = torch.linalg.cholesky(covariance + jitter.diag_embed()).to(self.dtype)
+        tril = tril if self.channels else tril[..., 0, :, :]
+        return MultivariateNormal(tril.new_zeros(tril.shape[-1]), scale_tril=tril)
+
+    def _function(self, values: Any) -> Tensor:
+        values = as_floats(on_grid(values, self.grid, self.channels), "a function")
+        if values.shape[-len(self.event_shape) :] != self.event_shape:
+            raise ValueError(
+                f"a function of this prior has shape {tuple(self.event_shape)}, "
+                f"but the values have shape {tuple(values.shape)}"
+            )
+        return values
+
+
+def white_log_prob(white: Tensor, event_dims: int = 1) -> Tensor:
+    return -0.5 * (white.square() + math.log(2 * math.pi)).flatten(-event_dims).sum(-1)
+
+
+def check_single(prior: Any) -> None:
+    if not isinstance(prior, FunctionPrior) or prior.batch_shape:
+        raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}")
+
+
+def _as_index(index: Any, points: int, functions: int, check: bool) -> Tensor:
+    index = index if isinstance(index, Tensor) else as_floats(index, "index")
+    if index.shape != (points,):
+        raise ValueError(f"index must have shape ({points},), like x, not {tuple(index.shape)}")
+    checked = check and not is_mapped(index)
+    if checked and not ((index >= 0) & (index < functions) & (index % 1 == 0)).all():
+        raise ValueError(f"index must hold whole numbers from 0 to {functions - 1}")
+    return index.long()

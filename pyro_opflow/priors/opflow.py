@@ -1,0 +1,183 @@
+"""The learned prior."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from os import PathLike
+from typing import Any, Self
+
+import torch
+from pyro.distributions import TransformedDistribution
+from torch import Tensor
+
+from pyro_opflow.devices import check_float64
+from pyro_opflow.domains.detail import Detail
+from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.interpolation import Resampling
+from pyro_opflow.domains.sizes import check_size
+from pyro_opflow.flows.layers import Layer, Whiten
+from pyro_opflow.flows.transform import OpFlowTransform
+from pyro_opflow.priors import storage
+from pyro_opflow.priors.base import FunctionPrior
+from pyro_opflow.priors.matern import MaternGP
+from pyro_opflow.priors.regrid import detail_draws, regrid
+from pyro_opflow.priors.report import FitReport
+from pyro_opflow.seeding import seeded
+
+
+class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
+    """A `MaternGP` pushed through an `OpFlowTransform`. `fit` and `load` make one.
+
+    :param latent: One process, with mean 0 and variance 1.
+    :param detail: What `residual` uses. Without it, or once the weights have changed, each call
+        fits it to the flow's draws: `freeze` does that once.
+    :ivar transform: The flow, a module that holds all the weights.
+    :ivar report: What the flow gained over a Gaussian, as measured by `fit`.
+    """
+
+    tag = "single"
+    base_dist: MaternGP
+
+    def __init__(
+        self,
+        latent: MaternGP,
+        transform: OpFlowTransform,
+        report: FitReport | None = None,
+        detail: Detail | None = None,
+    ) -> None:
+        if latent.batch_shape or (latent.loc != 0).any() or (latent.scale != 1).any():
+            raise ValueError("the latent must be one process, with mean 0 and variance 1")
+        if transform.shape != latent.event_shape:
+            raise ValueError(
+                f"the transform maps functions of shape {transform.shape}, but the latent's have "
+                f"shape {tuple(latent.event_shape)}"
+            )
+        shape = latent.channel_count, *latent.grid.shape
+        for layer in transform.modules():
+            if isinstance(layer, Layer) and not layer.suits(shape):
+                name = type(layer).__name__
+                raise ValueError(f"a {name} is not made for (channels, *grid) = {shape}")
+            if isinstance(layer, Whiten) and layer.colour.factor is not latent.factor:
+                raise ValueError(
+                    "a transform that starts by whitening must whiten this very latent"
+                )
+        TransformedDistribution.__init__(self, latent, [transform])
+        self.transform, self.report = transform, report
+        self.grid, self.channels = latent.grid, latent.channels
+        self.dtype, self.device = latent.dtype, latent.device
+        self._detail, self._checksum = detail, detail and self._weights_sum()
+
+    @classmethod
+    def assemble(
+        cls,
+        latent: MaternGP,
+        flow: OpFlowTransform,
+        report: FitReport | None = None,
+        detail: Detail | None = None,
+    ) -> Self:
+        """The frozen prior that `flow` makes of `latent`."""
+        transform = flow.whitening(latent.factor).to(latent.loc).eval().requires_grad_(False)
+        return cls(latent, transform, report, detail or cls(latent, transform).detail)
+
+    def freeze(self) -> Self:
+        """A copy with fixed weights, and with `residual` fitted to them, as `fit` returns one."""
+        flow = copy.deepcopy(self.transform)
+        return self.assemble(self.base_dist.expand(()), flow, self.report).expand(self.batch_shape)
+
+    @property
+    def detail(self) -> Detail:  # type: ignore[override]
+        """The one given, if the weights are as they were. Else it is fitted to draws, each time."""
+        if self._detail and math.isclose(self._checksum or 0, self._weights_sum(), rel_tol=1e-9):
+            return self._detail
+        with seeded(0):
+            return Detail.of(self.expand(()).sample((detail_draws(self.grid.size),)), self.grid)
+
+    def _weights_sum(self) -> float:
+        numbers = self.transform.parameters()
+        return sum(float(part.detach().abs().sum(dtype=torch.float64)) for part in numbers)
+
+    @property
+    def flow(self) -> OpFlowTransform:
+        """The map from white noise."""
+        return self.transform.colouring(self.base_dist.factor)
+
+    def from_white(self, white: Tensor) -> Tensor:
+        return self.flow.push(white)
+
+    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self.flow.pull(value)
+
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
+        new = copy.copy(self)
+        new.base_dist = self.base_dist.expand(batch_shape)
+        new._batch_shape = torch.Size(batch_shape)
+        return new
+
+    def on(self, grid: Grid) -> Self:
+        """The prior on another grid of the same domain, with its own exact density.
+
+        On a grid that contains this one, the default prior keeps its distribution at the shared
+        points. New points are kriged, and levels finer than the new grid are left out.
+        """
+        if not isinstance(grid, Grid):
+            raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
+        ends = [[(axis.min(), axis.max()) for axis in g.coords] for g in (grid, self.grid)]
+        swapped = grid.names != self.grid.names and set(grid.names) == set(self.grid.names)
+        if grid.ndim != self.grid.ndim or swapped or not all(map(_same_ends, *ends)):
+            raise ValueError(
+                f"{grid} must span the domain of {self.grid}: the same axes, in the same order, "
+                "with the same ends"
+            )
+        if not grid.is_named:
+            grid = copy.copy(grid)
+            grid.names = self.grid.names
+        check_size(grid.size * self.base_dist.channel_count)
+        latent = MaternGP(grid, **self._latent(), dtype=self.dtype, device=self.device)
+        with torch.device("cpu"):  # Whatever torch's default device is.
+            flow = regrid(self.transform, Resampling(self.grid, grid), latent.event_shape)
+        return self.assemble(latent, flow).expand(self.batch_shape)
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """A copy on another device or in another dtype; the arguments are `Tensor.to`'s."""
+        check_float64(self.base_dist.loc.float().to(*args, **kwargs).device)
+        like = self.base_dist.loc.to(*args, **kwargs)
+        latent = MaternGP(self.grid, **self._latent(), dtype=like.dtype, device=like.device)
+        transform = copy.deepcopy(self.transform).whitening(latent.factor).to(like)
+        detail = self._detail and self.detail
+        return type(self)(latent, transform, self.report, detail).expand(self.batch_shape)
+
+    def save(self, path: str | PathLike) -> None:
+        """Write the prior to one file. An existing file survives a failed write."""
+        detail = self.detail
+        contents = {
+            "grid": self.grid,
+            "latent": self._latent(),
+            "prior": self.tag,
+            "flow": self.transform.parts,
+            "dtype": self.dtype,
+            "report": self.report and asdict(self.report),
+            "kernels": list(map(vars, detail.kernels)),
+            "scales": [detail.scale, detail.sd],
+        }
+        storage.write(path, contents)
+
+    def _latent(self) -> dict[str, Any]:
+        latent = self.base_dist
+        return {
+            "lengthscale": latent.lengthscale.tolist(),
+            "nu": latent.nu,
+            "channels": latent.channels,
+        }
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.grid}, {self.transform})"
+
+
+def _same_ends(ours: tuple, theirs: tuple) -> bool:
+    slack = (theirs[1] - theirs[0]) * 1e-6
+    return ours[0].dtype == theirs[0].dtype and all(
+        abs(a - b) <= slack for a, b in zip(ours, theirs, strict=True)
+    )
