@@ -1,6 +1,7 @@
 from . import datasets, parts
 from .api.calibrate import calibrate
 from .api.check import check
+from .api.fill import fill
 from .api.find_map import find_map
 from .api.fit import fit
 from .api.impute import impute
@@ -8,6 +9,7 @@ from .api.load import load
 from .api.plot import plot
 from .api.regress import regress, regression_model
 from .api.sample import sample
+from .data.points import Times
 from .domains.grid import Grid
 from .flows.transform import OpFlowTransform
 from .mcmc.settings import Sampler
@@ -31,11 +33,13 @@ __all__ = [
     "PairedOpFlow",
     "PaperFlow",
     "Sampler",
+    "Times",
     "Training",
     "calibrate",
     "check",
     "datasets",
     "f2id",
+    "fill",
     "find_map",
     "fit",
     "impute",

@@ -1,6 +1,5 @@
 """Numbers in the containers that users hold them in."""
 
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -43,30 +42,6 @@ def _tensors_in(values: Any) -> list[Tensor]:
         return [values] if isinstance(values, Tensor) else []
     nested = any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, values)))
     return [tensor for part in values for tensor in _tensors_in(part)] if nested else []
-
-
-def from_text(labels: Any) -> Any:
-    """Text that is all numbers, all times of day or all ISO dates, as such. Else `labels`."""
-    if isinstance(labels, Tensor) or np.ndim(labels) != 1:
-        return labels
-    if pd.api.types.infer_dtype(np.asarray(labels)) not in ("string", "time"):
-        return labels
-    text = pd.Index(np.asarray(labels)).astype(str).str.strip()
-    if (
-        text.str.fullmatch(r"([01]\d|2[0-4])[0-5]\d").all()
-        and text.min() < "1"
-        and text.max() >= "01"
-    ):
-        text = text.str[:2] + ":" + text.str[2:]  # As in 0830.
-    if text.str.fullmatch(r"\d\d?:\d\d(:\d\d(\.\d+)?)?").all():
-        return pd.to_timedelta(text.where(text.str.count(":") == 2, text + ":00"))
-    if not (numbers := pd.to_numeric(text, errors="coerce")).hasnans:
-        return numbers
-    if text.str.match(r"\d{4}-\d\d").all():
-        zoned = bool(text.str.contains(r":\d\d(?:\.\d+)?(?:Z|[+-][\d:]+)$").all())
-        with suppress(ValueError):
-            return pd.to_datetime(text, format="ISO8601", utc=zoned)
-    return labels
 
 
 def first_index(mask: Tensor) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import pytest
 from examples import HOURS, regimes
 
 import pyro_opflow as opflow
+from pyro_opflow.training import levels
 
 matplotlib.use("agg")
 
@@ -12,6 +13,18 @@ matplotlib.use("agg")
 def seeded():
     pyro.set_rng_seed(0)
     pyro.clear_param_store()
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """`fit` takes one round of steps for each level."""
+    monkeypatch.setattr(levels, "MAX_STEPS", 25)
+
+
+@pytest.fixture
+def untrained(monkeypatch):
+    """`fit` stops at the Gaussian."""
+    monkeypatch.setattr(levels.Levels, "learn", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,7 @@
 """Processes and references with known answers."""
 
+from pathlib import Path
+
 import arviz as az
 import numpy as np
 import pyro
@@ -19,6 +21,7 @@ HOURS = opflow.Grid((12,), bounds=[(0, 11)], names=["hour"])
 X, Y, NOISE = torch.tensor([1.0, 4.5, 9.0]), torch.tensor([0.5, 1.4, -0.3]), 0.3
 QUIET = {"seed": 0, "progress": False}
 RIGHT_MODE = 0.2
+SAVED = Path(__file__).parent / "saved"
 
 
 def matern(points, lengthscale, nu=1.5):

@@ -27,7 +27,7 @@ from examples import (
 from pyro.infer import MCMC
 
 import pyro_opflow as opflow
-from pyro_opflow.api.regression import Observations
+from pyro_opflow.api.regression import Regression
 from pyro_opflow.mcmc.driver import advance
 from pyro_opflow.ppl.sampling import Sampling
 from pyro_opflow.training import loop
@@ -217,7 +217,7 @@ def test_sampling_never_waits_for_the_gpu(learned, kind):
     def model():
         pyro.sample("y", dist.Normal(learned.at(pyro.sample("u", learned), X), noise), obs=y)
 
-    chosen = model if kind == "at" else Observations(learned, X, Y, None, None).model
+    chosen = model if kind == "at" else Regression(learned, X, Y, None, None).model
     sampling = Sampling(chosen, opflow.Sampler())
     run = sampling.finish(sampling.start()).run._replace(draws=())
     with no_waiting():

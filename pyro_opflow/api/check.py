@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from pyro_opflow.api.impute import moments, read_for, sample_examples, with_residual
+from pyro_opflow.api.archive import moments, read_for, sample_batches, with_residual
 from pyro_opflow.api.plot import gallery
-from pyro_opflow.api.regression import TYPICAL_NOISE
+from pyro_opflow.api.regression import TYPICAL_NOISE, screen
+from pyro_opflow.data.functions import channel_noise
+from pyro_opflow.data.observations import Observations, Readings
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.seeding import seeded
-from pyro_opflow.training.examples import Examples, Readings
 from pyro_opflow.training.marginal import condition, root_of
-from pyro_opflow.training.reading import channel_noise
 from pyro_opflow.training.scaling import MAX_NOISE
 
 if TYPE_CHECKING:
@@ -81,60 +81,55 @@ def check(
     """
     if readings < 1 or readings % 1:
         raise ValueError(f"readings must be a whole number, at least 1; got {readings}")
-    examples = read_for(prior, data)
-    sd = channel_noise(noise, examples, positive=True)
+    observations = read_for(prior, data)
+    sd = channel_noise(noise, observations, positive=True)
+    screen(prior, observations, sd)
     with seeded(seed):
-        turns = (
-            torch.rand(len(examples.counts)).to(prior.device) + (examples.counts == 0)
-        ).argsort()
-        examples = examples.select((turns.argsort() < MAX_FUNCTIONS) & (examples.counts > 0))
-        if len(examples.values) < 2:
+        rows = observations.counts.nonzero()[:, 0]
+        rows = rows[torch.randperm(len(rows), device=rows.device)[:MAX_FUNCTIONS]]
+        if len(rows) < 2:
             raise ValueError("check needs at least 2 functions with values")
-        (mean, covariance), scale = moments(prior), prior.detail.sd.to(prior.device, torch.float64)
+        observations, detail = observations.select(rows), prior.detail
+        mean, covariance = moments(prior)
+        scale, root = detail.sd.to(mean), root_of(covariance)
         sd = TYPICAL_NOISE * scale if sd is None else sd
         scale, errors = (part.repeat_interleave(prior.grid.size) for part in (scale, sd))
-        shown, hidden = _pose(examples, readings, errors)
-        root = root_of(covariance)
+        shown, hidden = _pose(observations, readings, errors)
 
         def gaussian_draws(count: int) -> Tensor:
             return mean + torch.randn(count, len(mean)).to(mean) @ root.T
 
-        posteriors, scores = sample_examples(prior, shown, sd, progress, ESS), []
-        for row, ours in enumerate(posteriors.draws.flatten(1, 2)):
-            given, truth = (
-                with_residual(prior, part.readings(torch.tensor([row], device=ours.device)))
-                for part in (shown, hidden)
-            )
-            given, truth = (
-                Readings(*(field.expand(len(ours), *field.shape[1:]) for field in part))  # type: ignore[union-attr]
-                for part in (given, truth)
-            )
-            theirs = condition(given, gaussian_draws(len(ours)), covariance, errors.square())
-            values = truth.values + truth.missed**0.5 * torch.randn_like(truth.values)
-            units = scale[truth.corners[..., 0]]
-            scores.append([score((truth.of(d) - values) / units) for d in (ours, theirs)])
-        rows = {
-            "data": examples.values[torch.randperm(len(examples.values))[:SHOWN]],
+        scores, passed = [], []
+        for rows, posteriors in sample_batches(prior, shown, sd, progress, ESS):
+            passed.append(posteriors.converged)
+            for row, ours in zip(rows[:, None], posteriors.draws.flatten(1, 2), strict=True):
+                given, truth = (with_residual(detail, own.readings(row)) for own in (shown, hidden))
+                given = given.take(row.new_zeros(len(ours)))
+                theirs = condition(given, gaussian_draws(len(ours)), covariance, errors.square())
+                theirs, ours = truth.stencil(theirs), truth.stencil(ours.double())
+                values = truth.values + truth.missed**0.5 * torch.randn_like(ours)
+                units = scale[truth.stencil.corners[0]]
+                scores.append([score((draws - values) / units) for draws in (ours, theirs)])
+        sets = {
+            "data": observations.nearest[:SHOWN],
             "prior": prior.sample((SHOWN,)).flatten(1),
             "Gaussian": gaussian_draws(SHOWN),
         }
     table = torch.tensor(scores)
     (crps, coverage), (their_crps, their_coverage) = table.mean(0).tolist()
     spread = float((table[:, 0, 0] - crps / their_crps * table[:, 1, 0]).std())
-    error, converged = spread / their_crps / len(table) ** 0.5, posteriors.converged.double().mean()
-    return Check(crps, their_crps, error, coverage, their_coverage, float(converged), prior, rows)
+    error, converged = spread / their_crps / len(table) ** 0.5, torch.cat(passed).double().mean()
+    return Check(crps, their_crps, error, coverage, their_coverage, float(converged), prior, sets)
 
 
-def _pose(examples: Examples, count: int, errors: Tensor) -> tuple[Examples, Examples]:
+def _pose(observations: Observations, count: int, errors: Tensor) -> tuple[Observations, ...]:
     """A few noisy readings of each function, and its other readings."""
-    listed, counts = examples.listed(), examples.counts
-    turn = (listed.function + torch.rand_like(listed.values)).argsort().argsort()
-    shown = turn < (counts.cumsum(0) - counts + (counts // 2).clamp(max=count))[listed.function]
-    noisy = listed.values + errors[listed.corners[:, 0]] * torch.randn_like(listed.values)
-    return (
-        replace(examples, scattered=listed._replace(values=noisy).where(shown)),
-        replace(examples, scattered=listed.where(~shown)),
-    )
+    listed, counts = observations.listed(), observations.counts
+    stencil, values, _ = listed.others
+    turn = (listed.owners + torch.rand_like(values)).argsort().argsort()
+    shown = turn < (counts.cumsum(0) - counts + (counts // 2).clamp(max=count))[listed.owners]
+    noisy = Readings(stencil, values + errors[stencil.corners[0]] * torch.randn_like(values))
+    return replace(listed, others=noisy).keeping(shown), listed.keeping(~shown)
 
 
 def score(errors: Tensor) -> tuple[float, float]:

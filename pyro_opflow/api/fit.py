@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_opflow.data.source import Source
 from pyro_opflow.domains.grid import Grid
-from pyro_opflow.flows.flow import Colour, Flow, OpFlowTransform
 from pyro_opflow.paper.paired import PairedOpFlow
 from pyro_opflow.paper.settings import PaperFlow
 from pyro_opflow.paper.training import latent_for, learn_blocks
@@ -20,18 +20,17 @@ from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.seeding import seeded
 from pyro_opflow.training.checkpoint import Checkpoint
 from pyro_opflow.training.loop import Trainer
+from pyro_opflow.training.prepare import prepare
 from pyro_opflow.training.processes import ProcessGroup
 from pyro_opflow.training.recipe import learn_levels
-from pyro_opflow.training.scaling import Limits
 from pyro_opflow.training.settings import Training
-from pyro_opflow.training.source import Source
 
 
 def fit(
     data: Any,
     grid: Grid | None = None,
     *,
-    limits: Limits | None = None,
+    limits: Any = None,
     noise: Any = 0,
     groups: Any = None,
     partition: str | PaperFlow = "levels",
@@ -48,11 +47,12 @@ def fit(
         A memory map or a torch `Dataset` may be larger than memory.
     :param grid: Needed where channels and axes cannot be told apart. Unlabelled curves lie on
         [0, 1] without it.
-    :param limits: ``(low, high)``, with None for no limit. No draw leaves them.
+    :param limits: ``(low, high)``, with None for no limit; or such a pair for each channel, as a
+        list or by name. No draw leaves them.
     :param noise: The sd of the examples' measurement error, which the prior leaves out: one, one
         per channel, or None to infer it.
     :param groups: A label for each example. Those that share one, such as the days of a week,
-        are held out together.
+        are held out together. Groups with labels of their own are matched to the examples by them.
     :param partition: ``"levels"``, from coarse to fine; or one of the paper's architectures:
         ``"domain"``, ``"codomain"``, or a `PaperFlow` with sizes of your own.
     :param dtype: By default torch's, whatever the data's.
@@ -67,18 +67,21 @@ def fit(
     paper = partition if isinstance(partition, PaperFlow) else None
     paper = paper or (None if partition == "levels" else PaperFlow(str(partition)))
     source, group = Source(data, grid, groups, limits, noise), ProcessGroup(training.distributed)
-    examples = source.examples
+    observations = source.observations
     if paper:
-        examples.grid.check_even()
-    error = None if source.error is None else source.error.tolist()
-    settings = source.limits, error, dtype, paper and replace(paper, operator=None)
-    job = f"{_checksum(examples.values)} {_checksum(source.kinds)} {examples.grid} {settings}"
-    uneven = [axis for axis in examples.grid.axes if not axis.diff().allclose(axis[1] - axis[0])]
+        observations.grid.check_even()
+    error = None if source.noise is None else source.noise.tolist()
+    settings = source.limits.tolist(), error, dtype, paper and replace(paper, operator=None)
+    sums = [_checksum(own) for own in (observations.nearest, source.groups) if own is not None]
+    job = f"{sums} {observations.grid} {settings}"
+    uneven = [
+        axis for axis in observations.grid.axes if not axis.diff().allclose(axis[1] - axis[0])
+    ]
     job += "".join(f" {_checksum(axis)}" for axis in uneven)  # The grid's text has only their ends.
     checkpoint = Checkpoint(training.checkpoint, job, seed, group)
     trainer = Trainer(checkpoint, group, began + (training.seconds or math.inf))
-    paired = bool(paper and paper.partition == "codomain" and examples.channel_count == 1)
-    if paired and examples.channels:
+    paired = bool(paper and paper.partition == "codomain" and observations.channel_count == 1)
+    if paired and observations.channels:
         raise ValueError("for the codomain partition, give one channel without a dimension for it")
 
     layout, shown = "fit: {n_fmt} rounds [{elapsed}]", progress and not group.rank
@@ -87,13 +90,13 @@ def fit(
         torch.enable_grad(),
         tqdm(disable=not shown, bar_format=layout) as bar,
     ):
-        trainer.on_round, material = bar.update, source.material(dtype)
-        latent = latent_for(material, paper, paired)
+        trainer.on_round, examples = bar.update, prepare(source, dtype, warps=not paper)
+        latent = latent_for(examples, paper, paired)
         try:
-            layers, report = (
-                learn_blocks(material, latent, paper, trainer)
+            flow, report = (
+                learn_blocks(examples, latent, paper, trainer)
                 if paper
-                else learn_levels(material, trainer)
+                else learn_levels(examples, trainer)
             )
         finally:
             checkpoint.write()
@@ -104,10 +107,6 @@ def fit(
         )
     if shown:
         tqdm.write(str(report))
-    flow = OpFlowTransform(latent.event_shape, layers)
-    if not paper:
-        place = [type(layer) for layer in layers].index(Colour)
-        flow = Flow(flow.shape, layers[:place], *layers[place : place + 2], layers[place + 2 :])  # type: ignore
     return (PairedOpFlow if paired else OpFlow).assemble(latent, flow, report)
 
 

@@ -18,8 +18,7 @@ from pyro_opflow.paper.fourier import FourierOperator
 from pyro_opflow.paper.paired import PairedOpFlow
 from pyro_opflow.paper.partitions import ChannelHalves, Checkerboard, OperatorConditioner
 from pyro_opflow.priors import storage
-from pyro_opflow.priors.matern import MaternGP
-from pyro_opflow.priors.opflow import OpFlow
+from pyro_opflow.priors.opflow import OpFlow, latent_on
 from pyro_opflow.priors.report import FitReport
 
 # Nothing else is ever built from a file.
@@ -33,7 +32,7 @@ MODULES = (
 def load(path: str | PathLike) -> OpFlow:
     """Read a prior that `OpFlow.save` wrote, onto the CPU. No code in the file is run."""
     saved = storage.read(path, "prior", MODULES)
-    latent = MaternGP(saved["grid"], **saved["latent"], dtype=saved["dtype"])
+    latent = latent_on(saved["grid"], **saved["latent"], dtype=saved["dtype"])
     parts = saved["flow"]
     flow = (Flow if "levels" in parts else OpFlowTransform)(latent.event_shape, **parts)
     report = saved["report"] and FitReport(**saved["report"])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from pyro_opflow.arrays import as_floats
-from pyro_opflow.data.labels import on_grid
+from pyro_opflow.api.results import grid_attrs
+from pyro_opflow.data.gridded import on_grid
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.seeding import seeded
@@ -52,13 +53,16 @@ def plot(
     known = None
     if truth is not None:
         grid = Grid.from_coords(*(functions[axis].values for axis in axes), names=axes)
+        if "grid_notes" in functions.attrs:
+            grid = grid.noted(**json.loads(functions.attrs["grid_notes"]))
         channels = (
             tuple(functions["channel"].values.tolist()) if "channel" in functions.dims else None
         )
-        values = as_floats(on_grid(truth, grid, channels), "truth").numpy(force=True)
-        if values.shape != functions.shape[1:]:
+        values = on_grid(truth, grid, channels, "truth").numpy(force=True)
+        # In a plate, one function may stand for the one that is selected.
+        if values.shape != functions.shape[1:][-max(values.ndim, len(axes)) :]:
             raise ValueError(f"truth must have shape {functions.shape[1:]}, not {values.shape}")
-        known = functions[0].copy(data=values)
+        known = functions[0].copy(data=np.broadcast_to(values, functions.shape[1:]))
     select = {dim: _position(functions, dim, pick) for dim, pick in (select or {}).items()}
     if len(axes) == 3 and not select.keys() & set(axes):
         select[axes[-1]] = functions.sizes[axes[-1]] // 2
@@ -129,7 +133,9 @@ def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[st
             values = source.sample((PRIOR_DRAWS,)).reshape(-1, *source.event_shape)
         coords = {"channel": list(source.channels)} if source.channels else {}
         coords |= zip(grid.names, grid.coords, strict=True)  # type: ignore[arg-type]
-        return xr.DataArray(values.numpy(force=True), coords, ("sample", *coords)), list(grid.names)
+        return xr.DataArray(
+            values.numpy(force=True), coords, ("sample", *coords), attrs=grid_attrs(grid)
+        ), list(grid.names)
     if not hasattr(source, "posterior"):
         raise TypeError(f"plot takes a prior or a result with draws, not {type(source).__name__}")
     if site not in source.posterior:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pyro_opflow.api.regression import Observations, check_reach
+from pyro_opflow.api.regression import Regression
 from pyro_opflow.api.results import container
 from pyro_opflow.api.sample import sample_groups
 from pyro_opflow.mcmc.settings import Sampler
@@ -27,7 +27,7 @@ def regress(
     :param x: ``(m,)`` on a line, else ``(m, axes)``; in any order, and points may repeat.
         A table is read by the axes' names. On a time axis: times, or text such as ``"08:30"``.
     :param y: ``(m,)`` or ``(channels, m)``, with NaN where there is no reading. A table is
-        read by the channels' names.
+        read by the channels' names, and labelled rows are matched to those of `x`.
     :param noise: Its standard deviation: one, one per reading, or one per channel. None infers
         one per channel, as the site ``noise``, from a log-normal prior with a median of a tenth
         of the function's sd and a log-sd of 1.5.
@@ -35,8 +35,8 @@ def regress(
         matrix, or a `MaternGP` whose length scale and smoothness it has.
     :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, *event_shape)``.
     """
-    readings = Observations(prior, x, y, noise, correlation)
-    check_reach(prior, readings.y, readings.channel, readings.noise)
+    readings = Regression(prior, x, y, noise, correlation)
+    readings.screen()
     groups = sample_groups(readings.model, seed, progress, sampler)
     groups["constant_data"] = readings.table()
     for name in "observed_data", "log_likelihood", "posterior_predictive":
@@ -53,4 +53,4 @@ def regression_model(
     prior: FunctionPrior, x: Any, y: Any, *, noise: Any = None, correlation: Any = None
 ) -> None:
     """The Pyro model behind `regress`, with the same arguments, which it checks at every call."""
-    Observations(prior, x, y, noise, correlation).model()
+    Regression(prior, x, y, noise, correlation).model()

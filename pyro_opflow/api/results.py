@@ -1,5 +1,6 @@
 """A run as ArviZ data, and back."""
 
+import json
 import time
 import warnings
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from pyro_opflow.domains.grid import Grid
 from pyro_opflow.mcmc.driver import Outcome, Run
 from pyro_opflow.mcmc.state import Info
 from pyro_opflow.mcmc.stopping import Ending
@@ -134,7 +136,7 @@ class _Labels:
         sites = [*structure.kept, *structure.observed]
         self.names: dict[str, str] = {}
         for site in sites:
-            name = _storable(site)
+            name = storable_name(site)
             while name in (*DRAW_DIMS, *self.names.values()) or (name != site and name in sites):
                 name += "_"
             self.names[site] = name
@@ -153,17 +155,23 @@ class _Labels:
             axes[-len(own) :] = own
         coords: dict[str, np.ndarray] = {}
         for dim, labels in axes:
-            dim = _storable(dim)
+            dim = storable_name(dim)
             while dim in self.reserved | coords.keys() or not np.array_equal(
                 self.coords.setdefault(dim, labels), labels
             ):
                 dim = f"{name}_{dim}"
             coords[dim] = labels
-        attrs = {"grid_axes": site.prior.grid.ndim} if site.prior else {}
+        attrs = grid_attrs(site.prior.grid) if site.prior else {}
         return xr.DataArray(_numpy(values), coords, (*leading, *coords), attrs=attrs)
 
 
-def _storable(name: Any) -> str:
+def grid_attrs(grid: Grid) -> dict[str, Any]:
+    """What `plot` needs, beside a function's coordinates, to rebuild its grid."""
+    has_notes = any(any(notes) for notes in grid.notes.values())
+    return {"grid_axes": grid.ndim} | ({"grid_notes": json.dumps(grid.notes)} if has_notes else {})
+
+
+def storable_name(name: Any) -> str:
     """A slash would stand for a group in a file."""
     return str(name).replace("/", ".") or "_"
 

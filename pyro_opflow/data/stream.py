@@ -35,6 +35,11 @@ class Stream:
     def fits(self) -> bool:
         return len(self.source) <= self.count
 
+    def exclude(self, rows: Tensor, groups: Tensor | None) -> None:
+        """Never hand out these rows again, or the others of their groups."""
+        kinds = torch.arange(len(self.source), device="cpu") if groups is None else groups
+        self.rows = self.rows[~torch.isin(kinds[self.rows], kinds[rows])]
+
     def choose(self, most: int | None = None) -> Tensor:
         turns = torch.randperm(len(self.rows), device="cpu")[: self.count][:most]
         return self.rows[turns].sort().values

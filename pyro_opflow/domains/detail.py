@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.interpolation import Stencil
 from pyro_opflow.domains.kernels import Kernel, matern
 
-ON_GRID = 1e-4  # Of a cell: a point this near to a grid point lies on it.
 NUGGET_REACH = 0.5  # Cells.
 
 
@@ -51,11 +51,12 @@ class Detail:
         nugget = kernel.nugget.to(points)
         return (correlation + nugget * matern(points, reach, 2.5, others)) / (1 + nugget)
 
-    def missed(self, channel: int, corners: Tensor, weights: Tensor) -> Tensor:
+    def missed(self, channel: int, stencil: Stencil) -> Tensor:
         """The covariance, ``(..., m, m)``, of what a ``(corner, ..., m)`` stencil misses."""
+        corners, weights = stencil
         around = self.grid.unit_points.to(weights)[corners]
         between = (weights[..., None] * around).sum(0, keepdim=True)
-        signs = torch.cat([torch.ones_like(weights[:1]), -weights]) * off_grid(weights)
+        signs = torch.cat([torch.ones_like(weights[:1]), -weights]) * stencil.off_grid
         scales = self.scale.to(weights)[..., channel, :][..., corners.movedim(0, -1)]
         scale = (scales * weights.movedim(0, -1)).sum(-1)
         unit = self._combined(channel, torch.cat([between, around]), signs)
@@ -67,11 +68,6 @@ class Detail:
             v[..., None] * self.correlation(channel, a, b) * w[..., None, :]
             for (a, v), (b, w) in product(zip(points, weights, strict=True), repeat=2)
         )
-
-
-def off_grid(weights: Tensor) -> Tensor:
-    """Which points of a stencil lie between grid points."""
-    return (weights.amax(0) < 1 - ON_GRID) & weights.any(0)
 
 
 def _bends(grid: Grid) -> list[tuple[Tensor, Tensor]]:

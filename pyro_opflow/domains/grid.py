@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Sequence
 from numbers import Integral
@@ -12,7 +13,17 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.arrays import as_floats, from_text
+from pyro_opflow.arrays import as_floats
+from pyro_opflow.domains.coordinates import (
+    DATE,
+    DURATION,
+    NUMBER,
+    TEXT,
+    ZONED,
+    as_coordinates,
+    as_numbers,
+    kind_of,
+)
 
 
 class Grid:
@@ -29,6 +40,7 @@ class Grid:
     coords: tuple[np.ndarray, ...]
     names: tuple[str, ...]
     zoned: tuple[bool, ...]  # Whether an axis's datetimes came with a zone, and so are in UTC.
+    aliases: tuple[pd.Index | None, ...]  # What the examples of a `fit` called an axis's points.
 
     def __init__(
         self, shape: int | Sequence[int], bounds: Any = None, names: Sequence[str] | None = None
@@ -61,12 +73,15 @@ class Grid:
             raise ValueError(f"a grid has one to three axes, not {len(axes)}")
         own = [getattr(axis, "name", None) for axis in axes]
         named = all(isinstance(name, str) for name in own) and len(set(own)) == len(own)
-        default, axes = own if named else _placeholders(len(axes)), list(map(from_text, axes))
+        default = own if named else _placeholders(len(axes))
         self.names = tuple([names] if isinstance(names, str) else map(str, names or default))
         if len(self.names) != len(axes) or len(set(self.names)) != len(axes):
             raise ValueError(f"{len(axes)} axes need {len(axes)} different names; got {names}")
-        self.coords = tuple(map(_axis, axes, self.names))
-        self.zoned = tuple(map(_has_zone, axes))
+        axes = list(map(_axis, axes, self.names))
+        self.zoned, self.aliases = tuple(kind_of(a) == ZONED for a in axes), (None,) * len(axes)
+        self.coords = tuple(
+            np.array(a.tz_localize(None) if kind_of(a) == ZONED else a) for a in axes
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -87,7 +102,16 @@ class Grid:
     @property
     def axes(self) -> list[Tensor]:
         """Each axis as float64 numbers. A time axis counts seconds from its first point."""
-        return [_numbers(axis, axis, "coordinates") for axis in self.coords]
+        second = np.timedelta64(1, "s")
+        axes = (c.copy() if c.dtype.kind == "f" else (c - c[0]) / second for c in self.coords)
+        return list(map(torch.from_numpy, axes))
+
+    @property
+    def kinds(self) -> list[str]:
+        """What each axis holds."""
+        kinds = {"f": NUMBER, "m": DURATION, "M": DATE}
+        pairs = zip(self.coords, self.zoned, strict=True)
+        return [ZONED if zoned else kinds[axis.dtype.kind] for axis, zoned in pairs]
 
     @property
     def extent(self) -> Tensor:
@@ -112,31 +136,35 @@ class Grid:
                     "others: use the default partition"
                 )
 
-    def locate(self, x: Any) -> list[Tensor]:
-        """Users' points, ``(m,)`` on a line or ``(m, axes)``, as an ``(m,)`` tensor per axis."""
-        if isinstance(x, pd.DataFrame) and set(self.names) <= set(x.columns):
-            columns = [x[name] for name in self.names]
-        elif isinstance(x, pd.DataFrame) and x.shape[1] == self.ndim:
-            if self.ndim > 1 and self.is_named and all(isinstance(name, str) for name in x.columns):
-                raise ValueError(
-                    f"the points' columns are {list(x)}, but the axes are {list(self.names)}"
-                )
-            columns = [column for _, column in x.items()]
-        else:
-            timed = any(axis.dtype.kind in "mM" for axis in self.coords)
-            x = np.asarray(x) if timed and not isinstance(x, Tensor) else as_floats(x, "x")
-            if self.ndim == 1 and x.ndim <= 1:
-                x = x.reshape(-1, 1)
-            if x.ndim != 2 or x.shape[1] != self.ndim:
-                wanted = "(m,)" if self.ndim == 1 else f"(m, {self.ndim})"
-                raise ValueError(f"x must have shape {wanted} on this grid, not {tuple(x.shape)}")
-            columns = [x[:, i] for i in range(self.ndim)]
-        columns = list(map(from_text, columns))
-        for column, axis, zoned in zip(columns, self.coords, self.zoned, strict=True):
-            dated = axis.dtype.kind == "M" and _times(column) is not None
-            if dated and _has_zone(column) != zoned:
-                raise ValueError(f"x must {'' if zoned else 'not '}have a time zone, like the grid")
-        return [_numbers(c, axis, "x") for c, axis in zip(columns, self.coords, strict=True)]
+    def index(self, axis: int) -> pd.Index:
+        """An axis's coordinates, with its name and any time zone."""
+        index = pd.Index(self.coords[axis], name=self.names[axis])
+        return index.tz_localize("UTC") if self.zoned[axis] else index
+
+    def label(self, axis: int, number: float) -> str:
+        """A number along one of the `axes`, in the user's terms."""
+        if self.kinds[axis] == NUMBER or not math.isfinite(number):
+            return f"{number:g}"
+        return str(self.index(axis)[0] + pd.Timedelta(seconds=number))
+
+    def aliased(self, aliases: Sequence[pd.Index | None]) -> Grid:
+        grid = copy.copy(self)
+        grid.aliases = tuple(aliases)
+        return grid
+
+    @property
+    def notes(self) -> dict[str, Any]:
+        """What `coords` and `names` leave out, in a form that JSON holds."""
+        aliases = [
+            a if a is None else [a.name and str(a.name), [*map(str, a)]] for a in self.aliases
+        ]
+        return {"zoned": list(self.zoned), "aliases": aliases}
+
+    def noted(self, zoned: Sequence[bool], aliases: Sequence[Any]) -> Grid:
+        """A copy with those `notes`."""
+        grid = self.aliased([own and as_coordinates(own[1]).rename(own[0]) for own in aliases])
+        grid.zoned = tuple(zoned)
+        return grid
 
     def __eq__(self, other: object) -> bool:
         return (
@@ -157,43 +185,13 @@ def _placeholders(count: int) -> tuple[str, ...]:
     return ("x",) if count == 1 else tuple(f"x{i}" for i in range(count))
 
 
-def _times(values: Any) -> np.ndarray | None:
-    """`values` as numpy datetimes (zoned ones in UTC) or durations, if that is what they are."""
-    kind = None if isinstance(values, Tensor) else pd.api.types.infer_dtype(np.asarray(values))
-    if kind in ("datetime", "datetime64", "date"):
-        return pd.to_datetime(np.asarray(values), utc=True).tz_localize(None).to_numpy("M8[ns]")
-    if kind in ("timedelta", "timedelta64"):
-        return pd.to_timedelta(np.asarray(values)).to_numpy("m8[ns]")
-    return None
-
-
-def _has_zone(values: Any) -> bool:
-    return not isinstance(values, Tensor) and any(
-        getattr(value, "tzinfo", None) for value in np.ravel(np.asarray(values))[:1]
-    )
-
-
-def _axis(values: Any, name: str) -> np.ndarray:
+def _axis(values: Any, name: str) -> pd.Index:
     if np.ndim(values) != 1 or len(values) < 2:
         raise ValueError(f"axis {name!r} must be a sequence of at least 2 coordinates")
-    axis = _times(values)
-    if axis is None:
-        axis = as_floats(values, f"the coordinates of axis {name!r}").double().numpy(force=True)
-    steps = _numbers(axis, axis, name).diff()
-    if not steps.isfinite().all() or not ((steps > 0).all() or (steps < 0).all()):
+    axis = as_coordinates(values)
+    if kind_of(axis) == TEXT:
+        raise ValueError(f"axis {name!r} needs real numbers or times, not {axis[0]!r} and so on")
+    steps = np.diff(as_numbers(axis, axis[0]))
+    if not np.isfinite(steps).all() or not ((steps > 0).all() or (steps < 0).all()):
         raise ValueError(f"the coordinates of axis {name!r} must be finite, distinct and in order")
-    return axis.copy()
-
-
-def _numbers(values: Any, axis: np.ndarray, what: str) -> Tensor:
-    if axis.dtype.kind == "f":
-        return as_floats(values, what)
-    if isinstance(values, Tensor):
-        return as_floats(values, what)  # Tensors cannot hold times, so these are seconds.
-    times = _times(values)
-    if times is None or times.dtype != axis.dtype:
-        kind = "datetimes" if axis.dtype.kind == "M" else "durations or times of day, like '08:30'"
-        raise ValueError(
-            f"{what} must hold {kind}, as the grid's axis does; got {list(values)[:12]}"
-        )
-    return torch.from_numpy((times - axis[0]) / np.timedelta64(1, "s"))
+    return axis

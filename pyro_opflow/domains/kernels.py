@@ -53,7 +53,9 @@ class Kernel:
         patch = (points - points.mean(0)).norm(dim=1).argsort()
         subset = torch.cat([spread[:KERNEL_POINTS], patch[:KERNEL_POINTS]]).unique()
         seen = values[:, subset].double().T.cov().cpu()
-        seen = seen + (float(noise) ** 2 + 1e-30) * torch.eye(len(seen), device="cpu")
+        seen = seen + (float(noise) ** 2 + 1e-24 * seen.trace() + 1e-150) * torch.eye(
+            len(seen), device="cpu"
+        )
         seen = seen / seen.diagonal().outer(seen.diagonal()).sqrt()
 
         def loss(logs: Tensor, nu: float) -> Tensor:

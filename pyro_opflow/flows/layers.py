@@ -20,6 +20,10 @@ class Layer(nn.Module):
         """From data to latent, and the log-determinant of that."""
         raise NotImplementedError
 
+    def free(self, y: Tensor) -> Tensor:
+        """Where examples lie before the layer."""
+        return self.inverse(y)[0]
+
     def on(self, move: Resampling) -> "Layer":
         """The layer for another grid."""
         raise TypeError(f"a flow that holds a {type(self).__name__} cannot change grid")

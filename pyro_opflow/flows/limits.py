@@ -49,10 +49,6 @@ class Limited(Layer):
             parts.append(part)
         return torch.cat(parts, -1), log_det
 
-    def free(self, y: Tensor) -> Tensor:
-        """Where examples lie before the layer."""
-        return self.inverse(y)[0]
-
     def on(self, move: Resampling) -> Self:
         return type(self)(self.limits, move(self.softness))
 

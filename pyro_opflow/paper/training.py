@@ -1,66 +1,73 @@
 """The paper's two architectures, and its Algorithm 1."""
 
+import copy
 import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.flows.layers import ActNorm, Colour, Layer, Rescale
-from pyro_opflow.flows.limits import Confine
+from pyro_opflow.flows.limits import Limited
 from pyro_opflow.flows.transform import OpFlowTransform
 from pyro_opflow.paper.fourier import FourierOperator
 from pyro_opflow.paper.partitions import ChannelHalves, Checkerboard, operator_coupling
 from pyro_opflow.paper.settings import PaperFlow
 from pyro_opflow.priors.base import white_log_prob
 from pyro_opflow.priors.matern import MaternGP
+from pyro_opflow.priors.opflow import latent_on
 from pyro_opflow.priors.report import FitReport
-from pyro_opflow.training.comparison import compare
+from pyro_opflow.training.comparison import report_of
+from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.loop import Batch, Objective, Trainer
-from pyro_opflow.training.material import Material
 from pyro_opflow.training.scaling import MIN_NOISE
+from pyro_opflow.training.standard import Standard
 
 WEIGHT_DECAY = 1e-4
+SQUEEZE = 10  # Times a constant's training noise, for what is one sd to the flow.
 VALIDATION_BATCHES, MAX_COMPARED = 2, 2**18
 
 
-def latent_for(material: Material, recipe: PaperFlow | None, paired: bool) -> MaternGP:
+def latent_for(examples: Examples, recipe: PaperFlow | None, paired: bool) -> MaternGP:
     """The latent process. The default flow whitens it at once, so there it does not matter."""
-    examples, grid = material.examples, material.examples.grid
-    lengthscale, nu = grid.extent.new_tensor(0.1), 0.5
+    grid, lengthscale, nu = examples.grid, examples.grid.extent.new_tensor(0.1), 0.5
     if recipe and recipe.partition == "codomain" and None in (recipe.lengthscale, recipe.nu):
-        kernel = Kernel.fit(
-            examples.values[:, : grid.size], grid.unit_points, material.noise[0] * material.scale[0]
-        )
+        noise = (examples.noise * examples.scale)[: grid.size].max()
+        kernel = Kernel.fit(examples.values[:, : grid.size], grid.unit_points, noise)
         lengthscale, nu = kernel.lengthscale, min(kernel.nu, 1.5)
-    return MaternGP(
+    return latent_on(
         grid,
         (((recipe and recipe.lengthscale) or lengthscale) * grid.extent).tolist(),
-        (recipe and recipe.nu) or nu,
+        nu=(recipe and recipe.nu) or nu,
         channels=2 if paired else examples.channels,
-        dtype=material.dtype,
+        dtype=examples.dtype,
         device=examples.values.device,
     )
 
 
 def learn_blocks(
-    material: Material, latent: MaternGP, recipe: PaperFlow, trainer: Trainer
-) -> tuple[list[Layer], FitReport]:
-    """The layers from `latent` to data. If it has twice the data's channels, they make pairs."""
-    examples, size = material.examples, latent.event_shape.numel()
+    examples: Examples, latent: MaternGP, recipe: PaperFlow, trainer: Trainer
+) -> tuple[OpFlowTransform, FitReport]:
+    """The map from `latent` to data. If it has twice the data's channels, they make pairs."""
+    size = latent.event_shape.numel()
     copies, colour = size // examples.size, Colour(latent.factor)
     # Data in these units are what the first batch would set the outermost actnorm to.
     by_channel = examples.values.unflatten(1, (examples.channel_count, -1))
     loc = by_channel.mean((0, 2), dtype=torch.float64).repeat_interleave(examples.grid.size)
-    scale = (examples.values.mean(0) - loc).square().view(examples.channel_count, -1).mean(1)
-    scale = (scale.repeat_interleave(examples.grid.size) + material.scale.square()).sqrt()
+    mean = examples.values.mean(0, dtype=torch.float64)
+    scale = (mean - loc).square().view(examples.channel_count, -1).mean(1)
+    scale = (scale.repeat_interleave(examples.grid.size) + examples.scale.square()).sqrt()
+    # At a constant, the way back to the data's units squeezes whatever the flow makes.
+    squeeze = (SQUEEZE * examples.noise).clamp(max=1).where(~examples.varies, 1)
+    loc, scale = mean.lerp(loc, squeeze), scale * squeeze
 
     def standard(values: Tensor) -> Tensor:
-        return ((values - loc) / scale).to(material.dtype)
+        return ((values - loc) / scale).to(examples.dtype)
 
     def noisy(values: Tensor, rows: Tensor) -> Tensor:
         functions = values[rows].view(-1, size)
@@ -68,7 +75,7 @@ def learn_blocks(
 
     def batches(count: int) -> Iterator[Batch]:
         wanted = count, recipe.batch, copies
-        values = standard(material.more(math.prod(wanted))[0]) if material.more else training
+        values = standard(examples.more(math.prod(wanted))[0]) if examples.more else training
         for rows in torch.randint(len(values), wanted, device=loc.device):
             yield [noisy(values, rows)]
 
@@ -79,7 +86,7 @@ def learn_blocks(
         return (total + (weight and weight * wasserstein_term(latents, colour))) / size
 
     held_out, training = (
-        standard(examples.values[rows]) for rows in (material.held_out, ~material.held_out)
+        standard(examples.values[rows]) for rows in (examples.held_out, ~examples.held_out)
     )
     count = min(len(held_out), max(MAX_COMPARED // examples.size, 32)) // copies * copies
     unseen = noisy(held_out, torch.randperm(len(held_out), device=loc.device)[:count])
@@ -101,18 +108,25 @@ def learn_blocks(
             "training never improved the flow: try a lower PaperFlow(rate=...)", stacklevel=3
         )
     to_data: list[Layer] = [Rescale(loc.repeat(copies), scale.repeat(copies))]
-    if confine := material.confine:
-        to_data.append(Confine(confine.limits, confine.softness.repeat(copies)))
-    layers: list = [*flow.layers, *to_data]
+    for layer in cast(list[Limited], examples.output):
+        to_data.append(type(layer)(layer.limits, layer.softness.repeat(copies)))
+    flow = OpFlowTransform(latent.event_shape, [*flow.parts["layers"], *to_data])
     # The Gaussian that the flow is compared with learns from the same noise.
     values = standard(examples.values)
     values = loc + scale * (values + recipe.noise * colour(torch.randn_like(values)))
-    rival = replace(
-        material,
-        examples=replace(examples, values=values),
-        noise=material.noise.clamp(max=MIN_NOISE),
-    )
-    return layers, compare(rival, [colour, *layers], unseen, to_data)
+    noise = (examples.noise * squeeze).clamp(max=MIN_NOISE)
+    gaussian = Standard(replace(examples, values=values, noise=noise)).gaussian()
+    with torch.no_grad():
+        functions = copy.deepcopy(nn.Sequential(*to_data)).double()(unseen.double())
+        ours, theirs = (
+            _log_density(own, functions) for own in (flow.colouring(latent.factor), gaussian)
+        )
+    return flow, report_of(examples, ours / copies, theirs)
+
+
+def _log_density(flow: OpFlowTransform, functions: Tensor) -> Tensor:
+    white, log_det = copy.deepcopy(flow).double().pull(functions.view(-1, *flow.shape))
+    return white_log_prob(white, len(flow.shape)) + log_det
 
 
 def blocks(recipe: PaperFlow, latent: MaternGP) -> list[Layer]:

@@ -4,17 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from pyro.distributions import MultivariateNormal
 from pyro.distributions.util import is_validation_enabled
 from torch import Tensor
 
-from pyro_opflow.arrays import as_floats
-from pyro_opflow.data.labels import Channels, on_grid
+from pyro_opflow.data.gridded import on_grid
+from pyro_opflow.data.matching import Channels
+from pyro_opflow.data.points import locate
+from pyro_opflow.data.readings import read_values
 from pyro_opflow.devices import send
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.grid import Grid
-from pyro_opflow.domains.interpolation import is_mapped, stencil
+from pyro_opflow.domains.interpolation import Stencil, is_mapped
 from pyro_opflow.domains.sizes import check_dense
 
 
@@ -33,6 +36,11 @@ class FunctionPrior:
     @property
     def channel_count(self) -> int:
         return len(self.channels or [0])
+
+    @property
+    def limits(self) -> np.ndarray:
+        """``(channel, 2)``: the ends that no draw passes, infinite where there are none."""
+        return np.tile([-np.inf, np.inf], (self.channel_count, 1))
 
     @property
     def white_shape(self) -> torch.Size:
@@ -79,7 +87,8 @@ class FunctionPrior:
         """`u` interpolated linearly at the points `x`; differentiable in both.
 
         :param u: ``(..., *event_shape)``.
-        :param x: ``(m,)`` on a line, else ``(m, axes)``.
+        :param x: ``(m,)`` on a line, else ``(m, axes)`` or columns by the axes' names. A time
+            axis takes times, or `Times`.
         :param index: ``(m,)``. With it, `u` is ``(..., functions, *event_shape)`` and point i is
             read from function ``index[i]``.
         :return: ``(..., m)``, or ``(..., channels, m)``.
@@ -87,19 +96,19 @@ class FunctionPrior:
         flat = self._function(u).flatten(-self.grid.ndim)
         # A sampler has run its model with validation, and must not wait for the checks again.
         check = is_validation_enabled() or not is_mapped(flat)
-        corners, weights = stencil(self.grid, x, flat.device, check)
+        stencil = Stencil.of(self.grid, locate(self.grid, x), flat.device, check)
         if index is not None:
             plate = -2 if self.channels is None else -3
             if flat.ndim < -plate:
                 raise ValueError("index= needs a plate of functions, but u is a single one")
-            index = _as_index(index, corners.shape[1], flat.shape[plate], check)
-            corners = corners + send(index, flat.device) * self.grid.size
+            index = _as_index(index, x, stencil.corners.shape[1], flat.shape[plate], check)
+            stencil = stencil.shifted(send(index, flat.device) * self.grid.size)
             flat = flat.movedim(plate, -2).flatten(-2)
-        around = flat.gather(-1, corners.flatten().expand(*flat.shape[:-1], -1))
-        around = around.unflatten(-1, corners.shape)
-        if not isinstance(u, Tensor):  # Data may have gaps beside the points that are read.
-            around = around.masked_fill(around.isnan() & (weights == 0), 0)
-        return (around * weights.to(flat.dtype)).sum(-2)
+        if isinstance(u, Tensor):
+            return stencil(flat)
+        # Data may have gaps beside the points that are read.
+        gaps = flat.isnan()
+        return stencil(flat.masked_fill(gaps, 0)).masked_fill(stencil(gaps.double()) > 0, torch.nan)
 
     def residual(self, x: Any) -> MultivariateNormal:
         """The Gaussian distribution of what `at` misses of a function at the points `x`.
@@ -107,19 +116,19 @@ class FunctionPrior:
         It is nothing at grid points, and correlated between close points. Its event shape is
         ``(m,)``, and its last batch dimension counts any channels.
         """
-        corners, weights = stencil(self.grid, x, self.device)
-        check_dense(corners.shape[1], "residual takes", "points")
-        channels = range(self.channel_count)
-        covariance = torch.stack([self.detail.missed(c, corners, weights) for c in channels], -3)
+        stencil = Stencil.of(self.grid, locate(self.grid, x), self.device)
+        check_dense(stencil.corners.shape[1], "residual takes", "points")
+        detail, channels = self.detail, range(self.channel_count)
+        covariance = torch.stack([detail.missed(channel, stencil) for channel in channels], -3)
         # Repeated points and grid points would make it singular.
-        size = self.detail.scale.to(covariance).square().amax(-1, keepdim=True)
+        size = detail.scale.to(covariance).square().amax(-1, keepdim=True)
         jitter = 1e-6 * covariance.diagonal(0, -2, -1) + 1e-13 * size
         tril = torch.linalg.cholesky(covariance + jitter.diag_embed()).to(self.dtype)
         tril = tril if self.channels else tril[..., 0, :, :]
         return MultivariateNormal(tril.new_zeros(tril.shape[-1]), scale_tril=tril)
 
     def _function(self, values: Any) -> Tensor:
-        values = as_floats(on_grid(values, self.grid, self.channels), "a function")
+        values = on_grid(values, self.grid, self.channels, "a function")
         if values.shape[-len(self.event_shape) :] != self.event_shape:
             raise ValueError(
                 f"a function of this prior has shape {tuple(self.event_shape)}, "
@@ -137,8 +146,8 @@ def check_single(prior: Any) -> None:
         raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}")
 
 
-def _as_index(index: Any, points: int, functions: int, check: bool) -> Tensor:
-    index = index if isinstance(index, Tensor) else as_floats(index, "index")
+def _as_index(index: Any, x: Any, points: int, functions: int, check: bool) -> Tensor:
+    index = index if isinstance(index, Tensor) else read_values(x, index, None, "index")[0]
     if index.shape != (points,):
         raise ValueError(f"index must have shape ({points},), like x, not {tuple(index.shape)}")
     checked = check and not is_mapped(index)

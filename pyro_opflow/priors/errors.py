@@ -1,4 +1,7 @@
-"""Readings whose errors are correlated: by their instrument, or by lying between grid points."""
+"""The errors of readings, which their instrument, or lying between grid points, may correlate.
+
+No scale is squared in the readings' dtype, where a tiny unit would underflow.
+"""
 
 from __future__ import annotations
 
@@ -6,8 +9,17 @@ import math
 from typing import Any, ClassVar
 
 import torch
-from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions import Normal, TorchDistribution, constraints
 from torch import Tensor
+
+
+class IndependentNormal(Normal):
+    def log_prob(self, value: Tensor) -> Tensor:
+        standard = (value - self.loc) / self.scale
+        return -standard.square() / 2 - (self.scale.log() + math.log(2 * math.pi) / 2)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
+        return IndependentNormal(self.loc.expand(batch_shape), self.scale, validate_args=False)
 
 
 class Errors:
@@ -30,7 +42,10 @@ class Errors:
         self.index, self.spare = index.clamp(min=0), (~present).sum(1, keepdim=True)
         self.rank = index.flatten().argsort()[int(self.spare.sum()) :]
         self.whitening = (present[..., None] * inverse.mT @ basis).to(dtype)
-        self.colouring, self.extra = (tril @ basis).mT.to(dtype), extra.clamp(min=0).to(dtype)
+        self.colouring, self.extra = (
+            (tril @ basis).mT.to(dtype),
+            extra.clamp(min=0).sqrt().to(dtype),
+        )
         self.log_det = float(tril.diagonal(0, -2, -1).log().sum())
 
 
@@ -43,26 +58,26 @@ class CorrelatedNormal(TorchDistribution):
 
     def __init__(self, loc: Tensor, scale: Tensor, errors: Errors) -> None:
         self.loc, self.scale, self.errors = loc, scale, errors
-        self.variances = scale.square() + errors.extra
+        self.sd = scale.hypot(errors.extra)
         super().__init__(loc.shape[:-1], loc.shape[-1:], validate_args=False)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        terms = self._decorrelated(value).square() / self.variances + self.variances.log()
+        terms = (self._decorrelated(value) / self.sd).square() + 2 * self.sd.log()
         spare = (self.errors.spare * self.scale.log()).sum((-2, -1), dtype=torch.float64)
         constant = self.errors.log_det + self.event_shape[0] * math.log(2 * math.pi) / 2
         return spare - terms.sum((-2, -1), dtype=torch.float64) / 2 - constant
 
     def given_the_rest(self, value: Tensor) -> Tensor:
         """Each reading's log density given all the others, as leave-one-out needs."""
-        back = self.errors.whitening.mT
-        pull = self._listed(self._decorrelated(value) / self.variances, back)
-        precision = self._listed(1 / self.variances, back.square())
-        return ((precision / (2 * math.pi)).log() - pull.square() / precision) / 2
+        back, variances = self.errors.whitening.mT.double(), self.sd.double().square()
+        pull = self._listed(self._decorrelated(value) / variances, back)
+        precision = self._listed(1 / variances, back.square())
+        return (((precision / (2 * math.pi)).log() - pull.square() / precision) / 2).to(value)
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         shape = (*sample_shape, *self.batch_shape, *self.errors.extra.shape)
         white = torch.randn(shape, dtype=self.loc.dtype, device=self.loc.device)
-        return self.loc + self._listed(white * self.variances.sqrt(), self.errors.colouring)
+        return self.loc + self._listed(white * self.sd, self.errors.colouring)
 
     def _decorrelated(self, value: Tensor) -> Tensor:
         return _times((value - self.loc)[..., self.errors.index], self.errors.whitening)

@@ -12,6 +12,8 @@ from pyro.distributions import TorchDistribution, constraints
 from torch import Tensor
 
 from pyro_opflow.arrays import DomainError, as_floats
+from pyro_opflow.data.gridded import on_grid
+from pyro_opflow.data.points import Times, lengths
 from pyro_opflow.devices import check_float64, send
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.grid import Grid
@@ -37,10 +39,12 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     of the finer ones depends on its nearest coarser neighbours alone, which is an approximation.
     There, give fixed length scales that differ between axes as a list, for "nearest" to heed.
 
-    :param lengthscale: One number or one per axis, in the grid's units (seconds on a time axis).
+    :param lengthscale: One number or one per axis, as a list or by name, in the grid's units. A
+        time axis takes a duration, such as ``"3h"``, or `Times`.
         For a batch of processes, ``(..., 1)`` or ``(..., axes)``.
     :param nu: 0.5, 1.5, 2.5 or ``math.inf``.
-    :param mean: Broadcasts against ``(..., *event_shape)``, as does `variance`.
+    :param mean: Broadcasts against ``(..., *event_shape)``, as does `variance`. Labelled
+        values are matched to the grid and the channels.
     :param channels: The number or the names of independent channels.
     :param device: By default that of the parameters.
 
@@ -67,7 +71,8 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         if nu not in SMOOTHNESSES:
             raise ValueError(f"nu must be one of {SMOOTHNESSES}, not {nu}")
         check_size(grid.size)
-        given = [p.device for p in (lengthscale, mean, variance) if isinstance(p, Tensor)]
+        scale = lengthscale.values if isinstance(lengthscale, Times) else lengthscale
+        given = [p.device for p in (scale, mean, variance) if isinstance(p, Tensor)]
         self.device = torch.device(device or (given[0] if given else torch.get_default_device()))
         check_float64(self.device)
         self.grid, self.nu, self.dtype = grid, float(nu), dtype or torch.get_default_dtype()
@@ -75,9 +80,12 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         self.channels = None if labels is None else tuple(labels)
         event_shape = grid.shape if labels is None else (len(labels), *grid.shape)
 
+        lengthscale = lengths(grid, lengthscale)
         may_be_latent = not isinstance(lengthscale, list | tuple) or any(
             map(torch.is_tensor, lengthscale)
         )
+        mean = on_grid(mean, grid, self.channels, "mean", partial=True)
+        variance = on_grid(variance, grid, self.channels, "variance", partial=True)
         lengthscale = torch.atleast_1d(self._parameter(lengthscale, "lengthscale", above=0))
         if lengthscale.shape[-1] not in (1, grid.ndim):
             raise ValueError(
@@ -153,7 +161,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         kernels = [Kernel(lengthscale, self.nu, torch.zeros(()))] * self.channel_count
         scale = self.scale.expand(torch.broadcast_shapes(self.scale.shape, self.event_shape))
         batch = scale.shape[: -len(self.event_shape)]
-        scale = scale.reshape(*batch, len(kernels), -1)
+        scale = scale.reshape(*batch, len(kernels), -1).double()
         return Detail(self.grid, kernels, scale, scale.square().mean(-1).sqrt())
 
     @property
@@ -184,7 +192,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         log_det = -self.factor.log_det() - scales.sum(-1)
         return white.unflatten(-1, self.grid.shape), log_det.sum(-1) if self.channels else log_det
 
-    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> MaternGP:
+    def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> MaternGP:  # type: ignore[override]
         new = copy.copy(self)
         new._batch_shape = torch.Size(batch_shape)
         return new

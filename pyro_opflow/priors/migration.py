@@ -43,6 +43,8 @@ def _tagged(item: Any) -> Any:
                 state["weight"] = state.pop("knobs")
             parts = _tagged([{"dict": arguments}, {"dict": state}])
             return {"module": [TAGS_OF_VERSION_1[name], *parts]}
+        case {"grid": [names, axes, zoned]}:
+            return {"grid": [names, axes, {"zoned": zoned, "aliases": [None] * len(zoned)}]}
         case dict():
             return {key: _tagged(value) for key, value in item.items()}
         case list():

@@ -9,16 +9,19 @@ from dataclasses import asdict
 from os import PathLike
 from typing import Any, Self
 
+import numpy as np
 import torch
 from pyro.distributions import TransformedDistribution
 from torch import Tensor
 
+from pyro_opflow.data.points import with_units
 from pyro_opflow.devices import check_float64
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.interpolation import Resampling
 from pyro_opflow.domains.sizes import check_size
 from pyro_opflow.flows.layers import Layer, Whiten
+from pyro_opflow.flows.limits import Confine
 from pyro_opflow.flows.transform import OpFlowTransform
 from pyro_opflow.priors import storage
 from pyro_opflow.priors.base import FunctionPrior
@@ -104,6 +107,12 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         """The map from white noise."""
         return self.transform.colouring(self.base_dist.factor)
 
+    @property
+    def limits(self) -> np.ndarray:
+        last, none = self.transform.layers[-1], super().limits
+        stated = np.array(last.limits, float) if isinstance(last, Confine) else none
+        return np.where(np.isnan(stated), none, stated)
+
     def from_white(self, white: Tensor) -> Tensor:
         return self.flow.push(white)
 
@@ -131,11 +140,13 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
                 f"{grid} must span the domain of {self.grid}: the same axes, in the same order, "
                 "with the same ends"
             )
+        # An axis that stays as it is keeps the examples' names for its points.
+        pairs = zip(self.grid.aliases, grid.coords, self.grid.coords, strict=True)
+        grid = grid.aliased([own if np.array_equal(new, old) else None for own, new, old in pairs])
         if not grid.is_named:
-            grid = copy.copy(grid)
             grid.names = self.grid.names
         check_size(grid.size * self.base_dist.channel_count)
-        latent = MaternGP(grid, **self._latent(), dtype=self.dtype, device=self.device)
+        latent = latent_on(grid, **self._latent(), dtype=self.dtype, device=self.device)
         with torch.device("cpu"):  # Whatever torch's default device is.
             flow = regrid(self.transform, Resampling(self.grid, grid), latent.event_shape)
         return self.assemble(latent, flow).expand(self.batch_shape)
@@ -144,7 +155,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         """A copy on another device or in another dtype; the arguments are `Tensor.to`'s."""
         check_float64(self.base_dist.loc.float().to(*args, **kwargs).device)
         like = self.base_dist.loc.to(*args, **kwargs)
-        latent = MaternGP(self.grid, **self._latent(), dtype=like.dtype, device=like.device)
+        latent = latent_on(self.grid, **self._latent(), dtype=like.dtype, device=like.device)
         transform = copy.deepcopy(self.transform).whitening(latent.factor).to(like)
         detail = self._detail and self.detail
         return type(self)(latent, transform, self.report, detail).expand(self.batch_shape)
@@ -174,6 +185,11 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.grid}, {self.transform})"
+
+
+def latent_on(grid: Grid, lengthscale: list[float], **options: Any) -> MaternGP:
+    """With a length scale in the units of `grid.axes`."""
+    return MaternGP(grid, with_units(grid, lengthscale), **options)
 
 
 def _same_ends(ours: tuple, theirs: tuple) -> bool:

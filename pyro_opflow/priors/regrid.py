@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_opflow.domains.detail import Detail, off_grid
+from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.interpolation import Resampling
 from pyro_opflow.domains.ordering import nearest, staged
 from pyro_opflow.flows.coupling import Coupling
@@ -64,7 +64,7 @@ class _Gaussian:
         draws = trained.colour(white)
         self.detail, self.old_sd = Detail.of(draws, self.old), draws.std(0)
         self.sd, self.scale = move(self.old_sd), move(self.detail.scale)
-        self.shared = ~off_grid(move.weights).repeat(self.channels)
+        self.shared = ~move.stencil.off_grid.repeat(self.channels)
 
         claims, self.edges = self._claims(), getattr(trained, "edges", [trained.size])
         unbroken = int((claims >= 0).cumprod(0).sum())

@@ -9,6 +9,8 @@ class FitReport:
 
     :ivar never_seen: How many of a function's values were missing in every example.
     :ivar noise: Each channel's measurement error, as given or inferred.
+    :ivar unscored: The share of readings that the densities leave out, because they are constants
+        or lie at a floor, a ceiling or another value that many readings share.
     """
 
     flow: float
@@ -18,6 +20,7 @@ class FitReport:
     held_out: int
     never_seen: int
     noise: list[float]
+    unscored: float = 0.0
 
     @property
     def gain(self) -> float:
@@ -25,6 +28,10 @@ class FitReport:
 
     def __str__(self) -> str:
         notes = f". Noise left out: {', '.join(f'{sd:.3g}' for sd in self.noise)}" * any(self.noise)
+        if self.unscored >= 0.005:
+            notes += (
+                f". Constants, floors and ceilings, {self.unscored:.0%} of readings, are not scored"
+            )
         if self.never_seen:
             notes += f". {self.never_seen} values were never seen, and follow their neighbours"
         return (

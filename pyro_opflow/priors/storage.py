@@ -109,7 +109,7 @@ def _describe(item: Any, tensors: dict[str, Tensor]) -> Any:
         return {"module": [item.tag, *parts]}
     if isinstance(item, Grid):
         axes = [(axis.dtype.str, axis.tolist()) for axis in item.coords]
-        return {"grid": [item.names, axes, item.zoned]}
+        return {"grid": [item.names, axes, item.notes]}
     if isinstance(item, torch.dtype):
         return {"dtype": str(item)}
     if isinstance(item, dict):
@@ -134,10 +134,9 @@ def _build(item: Any, tensors: dict[str, Tensor], modules: dict[str, Any]) -> An
                 raise KeyError(f"the weights {sorted(odd)} of a {tag}")
             module.load_state_dict(state, strict=False, assign=True)
             return module
-        case {"grid": [names, axes, zoned]}:
+        case {"grid": [names, axes, notes]}:
             grid = Grid.from_coords(*(np.array(axis, kind) for kind, axis in axes), names=names)
-            grid.zoned = tuple(zoned)
-            return grid
+            return grid.noted(**notes)
         case {"dtype": name}:
             return DTYPES[name]
         case {"dict": entries}:

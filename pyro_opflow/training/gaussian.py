@@ -46,7 +46,7 @@ def smooth_covariance(values: Tensor, sites: Tensor, noise: Tensor) -> Callable[
     scale = (values.var(0).double() + noise.double().square()).sqrt()
     kernels = {
         number: Kernel.fit(
-            values[:, channel == number], points[channel == number], noise[channel == number][0]
+            values[:, channel == number], points[channel == number], noise[channel == number].max()
         )
         for number in channel.unique().tolist()
     }

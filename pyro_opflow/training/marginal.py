@@ -5,48 +5,49 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from pyro_opflow.training.examples import Examples, Readings
+from pyro_opflow.data.observations import Observations, Readings
 
 NUMBERS_AT_ONCE = 2**22
 
 
-def sides(examples: Examples) -> Tensor:
+def sides(observations: Observations) -> Tensor:
     """Of the matrix that each function needs factored: its readings, or its gaps if fewer."""
-    counts = examples.counts
-    return counts.clamp(max=examples.size if examples.scattered else examples.size - counts)
+    counts = observations.counts
+    return counts.minimum(observations.size - counts * (observations.other_counts == 0))
 
 
-def batches(examples: Examples, rows: Tensor) -> Iterator[tuple[Tensor, Readings]]:
+def batches(observations: Observations, rows: Tensor) -> Iterator[tuple[Tensor, Readings]]:
     """`rows` in parts that have about as many readings, each in bounded memory."""
-    rows, side = rows[examples.counts[rows].argsort(stable=True)], sides(examples)
-    sparse = (side == examples.counts)[rows]
-    for rest in rows[sparse], rows[~sparse]:
+    rows, side = rows[observations.counts[rows].argsort(stable=True)], sides(observations)
+    forms = ((side < observations.counts) + 2 * (observations.other_counts > 0))[rows]
+    for rest in (rows[forms == form] for form in range(4)):
         while len(rest):
-            load = side[rest].cummax(0).values.square() + 4 * examples.size
-            load = load + examples.size * examples.counts[rest] * (
-                examples.counts[rest] > examples.size
+            load = side[rest].cummax(0).values.square() + 4 * observations.size
+            load = load + observations.size * observations.counts[rest] * (
+                observations.counts[rest] > observations.size
             )
             load = load * torch.arange(1, len(rest) + 1, device=rest.device)
             part, rest = rest.tensor_split(
-                [max(1, int((load <= NUMBERS_AT_ONCE + 2 * examples.size**2).sum()))]
+                [max(1, int((load <= NUMBERS_AT_ONCE + 2 * observations.size**2).sum()))]
             )
-            yield part, examples.readings(part)
+            yield part, observations.readings(part)
 
 
 def log_density(readings: Readings, mean: Tensor, covariance: Tensor, noise: Tensor) -> Tensor:
     """Of each function's readings, up to a constant. `noise` is a variance for each value."""
-    corners, weights, values, _ = readings
+    stencil, values, _ = readings
+    corners, weights = stencil
     present, size = readings.present, len(covariance)
-    misfit = values - readings.of(mean.expand(len(values), size))
+    misfit = values - stencil(mean.expand(len(values), size))
     if present.shape[1] > size:  # Then a matrix over the values is the smaller one.
         sd = readings.variances(noise).sqrt()
-        design, misfit = readings.design(size) / sd[..., None], misfit / sd
+        design, misfit = stencil.design(size) / sd[..., None], misfit / sd
         pull = design.mT @ misfit[..., None]
         matrix = torch.eye(size).to(sd) + design.mT @ design @ covariance
         freed = (covariance @ pull * torch.linalg.solve(matrix, pull)).sum((1, 2))
         return (freed - misfit.square().sum(1) - matrix.slogdet()[1]) / 2 - sd.log().sum(1)
-    if corners.shape[-1] > 1 or 2 * present.shape[1] <= size:
-        pairs = [*zip(corners.unbind(-1), weights.unbind(-1), strict=True)]
+    if len(corners) > 1 or 2 * present.shape[1] <= size:
+        pairs = [*zip(corners, weights, strict=True)]
         gram = sum(
             v[:, :, None] * covariance[i[:, :, None], j[:, None]] * w[:, None]
             for i, v in pairs
@@ -57,8 +58,8 @@ def log_density(readings: Readings, mean: Tensor, covariance: Tensor, noise: Ten
     # Few values are missing, so start from the whole function's density and integrate them out.
     tril = torch.linalg.cholesky(covariance + noise.diag())
     precision = torch.cholesky_inverse(tril)
-    whole = misfit.new_zeros(len(values), size).scatter_add(1, corners[..., 0], misfit)
-    missing = torch.zeros_like(whole).scatter_add(1, corners[..., 0], weights[..., 0]) == 0
+    whole = misfit.new_zeros(len(values), size).scatter_add(1, corners[0], misfit)
+    missing = torch.zeros_like(whole).scatter_add(1, corners[0], weights[0]) == 0
     absent, gaps = missing.double().topk(int(missing.sum(1).max()))
     pull = whole @ precision
     block = precision[gaps[:, :, None], gaps[:, None]] * absent[:, :, None] * absent[:, None]
@@ -91,11 +92,11 @@ def condition(readings: Readings, draws: Tensor, covariance: Tensor, noise: Tens
     return draws + pull @ covariance
 
 
-def affordable(examples: Examples, rows: Tensor, operations: float) -> tuple[Tensor, float]:
+def affordable(observations: Observations, rows: Tensor, operations: float) -> tuple[Tensor, float]:
     """A random choice of `rows` whose densities take about that many operations, and their cost."""
     rows = rows[torch.randperm(len(rows), device=rows.device)]
-    side = sides(examples)[rows].double()
-    dense = side < examples.counts[rows]
-    costs = (side**3 + 100 * side**2 + dense * examples.size**2).cumsum(0)
+    side = sides(observations)[rows].double()
+    dense = side < observations.counts[rows]
+    costs = (side**3 + 100 * side**2 + dense * observations.size**2).cumsum(0)
     count = max(int((costs <= operations).sum()), min(len(rows), 16))
-    return rows[:count], float(costs[count - 1]) + 3 * examples.size**3
+    return rows[:count], float(costs[count - 1]) + 3 * observations.size**3

@@ -1,52 +1,75 @@
 """Examples with no mean and no units, in coarse-to-fine order."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import DenseFactor, Factor
-from pyro_opflow.flows.layers import Colour, Layer, Rescale
+from pyro_opflow.flows.flow import Flow
+from pyro_opflow.flows.layers import Colour, Rescale
 from pyro_opflow.flows.sparse import DENSE_HEAD, SparseFactor, neighbour_count
+from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.gaussian import best_factor, local_covariances, telling_first
-from pyro_opflow.training.material import Material
 
 ROWS_AT_ONCE = 256
 
 
 class Standard:
-    def __init__(self, material: Material) -> None:
-        examples, self.material = material.examples, material
-        values, layout = examples.values, (examples.grid, examples.channel_count)
-        dense = examples.size if examples.size <= 2 * DENSE_HEAD else DENSE_HEAD
-        self.lengthscale = torch.ones(examples.grid.ndim)
-        if dense < examples.size and examples.grid.ndim > 1:
-            first, noise = values[:, : examples.grid.size], material.noise[0] * material.scale[0]
-            self.lengthscale = Kernel.fit(first, examples.grid.unit_points, noise).lengthscale
-        head = coarse_to_fine(*layout, dense, self.lengthscale).to(values.device)
-        sample = values[:, head][~material.held_out] / material.scale[head]
-        head = head[telling_first(sample, material.seen.any(0)[head])]
-        self.order, self.edges = staged(*layout, head, self.lengthscale)
-        self.rescale = Rescale(values.mean(0, dtype=torch.float64), material.scale)
-        self.values, self.noise = self.of(values), material.noise[self.order].to(material.dtype)
-        self.sites, self.seen = examples.sites[self.order], material.seen[:, self.order]
+    """The order is the one that suits the `examples`, or that of another to be `like`."""
+
+    def __init__(self, examples: Examples, like: Standard | None = None) -> None:
+        self.examples = examples
+        self.layout: tuple[Tensor, list[int], Tensor] = like.layout if like else _layout(examples)
+        self.order = self.layout[0]
+        self.rescale = Rescale(examples.values.mean(0, dtype=torch.float64), examples.scale)
+        self.values, self.seen = self.of(examples.values), examples.seen[:, self.order]
+        self.noise = examples.noise[self.order].to(examples.dtype)
+        self.sites = examples.sites[self.order]
 
     def of(self, values: Tensor) -> Tensor:
         parts = (self.rescale.inverse(rows)[0] for rows in values.split(ROWS_AT_ONCE))
-        return torch.cat([part.to(self.material.dtype)[:, self.order] for part in parts])
+        return torch.cat([part.to(self.examples.dtype)[:, self.order] for part in parts])
 
     def factor(self, rows: Tensor) -> Factor:
         """Of the best Gaussian for the functions of a mask."""
-        values, kinds, head = self.values[rows], self.material.kinds[rows], slice(self.edges[0])
+        examples, (_, edges, lengthscale) = self.examples, self.layout
+        values, kinds, head = self.values[rows], examples.kinds[rows], slice(edges[0])
         tril = best_factor(values[:, head], self.sites[head], self.noise[head], kinds).to(values)
-        if len(self.edges) == 1:
+        if len(edges) == 1:
             return DenseFactor(tril)
-        examples = self.material.examples
         count = neighbour_count(examples.grid.ndim, examples.channel_count)
         covariances = local_covariances(values, self.sites, self.noise, kinds)
-        positions = self.sites[:, 1:] / self.lengthscale.to(self.sites)
-        return SparseFactor.of(tril, positions, self.edges, count, covariances)
+        positions = self.sites[:, 1:] / lengthscale.to(self.sites)
+        return SparseFactor.of(tril, positions, edges, count, covariances)
 
-    def layers(self, factor: Factor) -> list[Layer]:
-        """From white noise to that Gaussian, in the examples' units."""
-        return [Colour(factor.leading(factor.size, self.order)), self.rescale]
+    def flow(self, factor: Factor, couplings: Sequence[Coupling] = ()) -> Flow:
+        """From white noise to the data, given parts that work in this order."""
+        examples, order = self.examples, self.order
+        shape = (examples.channel_count,) * bool(examples.channels) + examples.grid.shape
+        levels = [Coupling(order[c.source], order[c.target], c.conditioner) for c in couplings]
+        colour = Colour(factor.leading(factor.size, order))
+        return Flow(shape, levels, colour, self.rescale, examples.output)
+
+    def gaussian(self) -> Flow:
+        """The best one for the examples that are not held out."""
+        return self.flow(self.factor(~self.examples.held_out))
+
+
+def _layout(examples: Examples) -> tuple[Tensor, list[int], Tensor]:
+    """The order, the edges of a sparse factor's stages, and the length scales that they heed."""
+    values, grid, channels = examples.values, examples.grid, examples.channel_count
+    dense = examples.size if examples.size <= 2 * DENSE_HEAD else DENSE_HEAD
+    lengthscale = torch.ones(grid.ndim)
+    if dense < examples.size and grid.ndim > 1:
+        noise = (examples.noise * examples.scale)[: grid.size].max()
+        lengthscale = Kernel.fit(values[:, : grid.size], grid.unit_points, noise).lengthscale
+    head = coarse_to_fine(grid, channels, dense, lengthscale).to(values.device)
+    sample = values[:, head][~examples.held_out] / examples.scale[head]
+    head = head[telling_first(sample, examples.seen.any(0)[head])]
+    return *staged(grid, channels, head, lengthscale), lengthscale

@@ -1,7 +1,8 @@
 """The warp for channels that no bend of a Gaussian suits: rain, counts, concentrations.
 
 Their values are mapped to normal scores. Those that sit on a floor, such as exact zeros, stand
-for scores somewhere below it, and these are drawn to suit their neighbours.
+for scores somewhere below it, and these are drawn to suit their neighbours. A ceiling is
+treated in the same way.
 """
 
 import torch
@@ -20,10 +21,11 @@ KERNEL_ROUNDS, KERNEL_FUNCTIONS, SWEEPS = 4, 300, 40
 TILE, HALO = 1024, 256
 
 
-def warp_for(values: Tensor, grid: Grid, dtype: torch.dtype) -> Warp | None:
+def warp_for(values: Tensor, grid: Grid, varies: Tensor, dtype: torch.dtype) -> Warp | None:
     """The warp from normal scores to `values`, if any channel needs one."""
-    channels = values.double().split(grid.size, 1)
-    fits = [_slopes(channel, dtype) if _needs_warp(channel) else None for channel in channels]
+    pairs = zip(values.split(grid.size, 1), varies.split(grid.size), strict=True)
+    channels = [(channel[:, own] if own.any() else channel).double() for channel, own in pairs]
+    fits = [_fitted(channel, dtype) if _needs_warp(channel) else None for channel in channels]
     if not any(fits):
         return None
     straight = [(usable(c.std(), c.mean()).expand(len(knots())), c.mean()) for c in channels]
@@ -31,12 +33,14 @@ def warp_for(values: Tensor, grid: Grid, dtype: torch.dtype) -> Warp | None:
     return Warp(torch.stack(slopes), torch.stack(origins)[:, None])
 
 
-def scores_of(warp: Warp, values: Tensor, grid: Grid) -> Tensor:
-    scores = torch.cat([warp.inverse(rows.double())[0] for rows in values.split(256)])
-    points = grid.unit_points.to(scores)
-    for own, channel in zip(scores.split(grid.size, 1), values.split(grid.size, 1), strict=True):
-        if _floor_share(channel) > MIN_FLOOR_SHARE:
-            sunk = channel == channel.min()
+def scores_of(warp: Warp, values: Tensor, grid: Grid, varies: Tensor) -> Tensor:
+    """Values on a crowded floor or ceiling get scores beyond it."""
+    scores = torch.cat([warp.free(rows.double()) for rows in values.split(256)])
+    parts = (part.split(grid.size, -1) for part in (scores, values, varies))
+    for whole, channel, kept in zip(*parts, strict=True):
+        channel, points = channel[:, kept], grid.unit_points.to(scores)[kept]
+        if side := crowded_side(channel):
+            own, sunk = -side * whole[:, kept], side * channel == (side * channel).max()
             done = points.new_zeros(0, dtype=torch.long)
             for tile in _tiles(points):
                 # Neighbours that are drawn already are held fixed, so that no seam shows.
@@ -44,6 +48,7 @@ def scores_of(warp: Warp, values: Tensor, grid: Grid) -> Tensor:
                 both = torch.cat([tile, done[near]])
                 drawn = _sink(own[:, both].float(), sunk[:, both], points[both], len(tile))
                 own[:, tile], done = drawn[:, : len(tile)].double(), torch.cat([done, tile])
+            whole[:, kept] = -side * own
     return scores
 
 
@@ -59,10 +64,14 @@ def _tiles(points: Tensor) -> list[Tensor]:
     ]
 
 
-def _floor_share(channel: Tensor) -> float:
-    """Among the points that are only sometimes on the floor: night is no reason for a warp."""
-    shares = (channel == channel.min()).double().mean(0)
-    return float(shares[shares < 0.98].mean().nan_to_num(0))
+def crowded_side(channel: Tensor) -> int:
+    """-1 if many values lie on a floor, 1 if more lie on a ceiling, and otherwise 0."""
+    if not channel.numel():
+        return 0
+    # Points that are nearly always there do not count: night is no reason for a warp.
+    shares = [(channel == end).double().mean(0) for end in channel.aminmax()]
+    floor, ceiling = (float(own[own < 0.98].mean().nan_to_num(0)) for own in shares)
+    return 0 if max(floor, ceiling) <= MIN_FLOOR_SHARE else -1 if floor >= ceiling else 1
 
 
 def _needs_warp(channel: Tensor) -> bool:
@@ -70,7 +79,7 @@ def _needs_warp(channel: Tensor) -> bool:
         standard = (values - values.mean(0)) / values.std(0)
         return float(standard.pow(3).mean(0).nanmedian().abs().nan_to_num(0))
 
-    if _floor_share(channel) > MIN_FLOOR_SHARE:
+    if crowded_side(channel):
         return True
     some = channel[:: max(1, len(channel) // 2000)]
     if skew(some) < MIN_SKEW:
@@ -79,10 +88,18 @@ def _needs_warp(channel: Tensor) -> bool:
     return skew(ndtri((ranks + 0.5) / some.numel()).double()) < skew(some) / 3
 
 
-def _slopes(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _fitted(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """A ceiling is the floor of the negated values."""
+    if (side := crowded_side(channel)) < 1:
+        return _slopes(channel, side < 0, dtype)
+    slopes, origin = _slopes(-channel, True, dtype)
+    return slopes.flip(0), -origin
+
+
+def _slopes(channel: Tensor, has_floor: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Of the quantile function; and the value at a score of zero, which is any floor."""
     ordered = channel.flatten().sort().values
-    count, has_floor = len(ordered), _floor_share(channel) > MIN_FLOOR_SHARE
+    count = len(ordered)
     zero = (ordered == ordered[0]).double().mean() if has_floor else ordered.new_tensor(0.5)
     scores = knots().to(ordered) + ndtri(zero)
     below, above = (ndtr(scores + side * SPACING) * count for side in (-1, 1))

@@ -71,9 +71,8 @@ class FlowTransport:
         self.parts, self.knots = (flow, design, values, scales), knots
         self.shape, self.tail = flow.shape, list(flow.layers)[len(couplings) :]
         self.head, size = _end(couplings[-1]) if couplings else 0, design.shape[-1]
-        self.order: Any = (
-            colour.factor.order if self.head else torch.arange(size, device=design.device)
-        )
+        order: Any = colour.factor.order
+        self.order: Tensor = order if self.head else torch.arange(size, device=design.device)
         self.rank = self.order.argsort()
         self.scales = scales[..., self.order[: self.head]].to(dtype)
 

@@ -9,7 +9,9 @@ from pyro_opflow.domains.ordering import coarse_to_fine, levels
 
 
 def prior_on(grid, **options):
-    return MaternGP(grid, grid.extent / 3, 0.5, dtype=torch.float64, **options)
+    return MaternGP(
+        grid, [np.ptp(axis) / 3 for axis in grid.coords], 0.5, dtype=torch.float64, **options
+    )
 
 
 @pytest.mark.parametrize("seed", range(9))
@@ -82,7 +84,7 @@ def test_table_columns_are_matched_to_axes_by_name():
         (lambda: Grid.from_coords([0, 1, 1]), "distinct"),
         (lambda: Grid.from_coords([0, np.nan]), "finite"),
         (lambda: Grid.from_coords(["a", "b"]), "real numbers"),
-        (lambda: Grid((4, 4)).locate([0.5, 0.5]), r"shape \(m, 2\)"),
+        (lambda: prior_on(Grid((4, 4))).residual([0.5, 0.5]), r"shape \(m, 2\)"),
     ],
 )
 def test_bad_grids_are_refused(make, cause):

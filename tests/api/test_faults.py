@@ -1,10 +1,5 @@
 """Mishaps that must give the right result, or an error that names the cause."""
 
-import signal
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pyro
 import pyro.distributions as dist
@@ -14,36 +9,6 @@ from examples import HOURS, NOISE, QUIET, X, Y, assert_posterior, between_points
 from scipy.stats import truncnorm
 
 import pyro_opflow as opflow
-
-SAVED = Path(__file__).parent / "saved"
-
-
-@pytest.mark.parametrize("name", ["levels", "sparse", "domain", "codomain"])
-def test_a_prior_of_format_version_1_opens_whole(name):
-    prior = opflow.load(SAVED / f"version_1_{name}.prior")
-    white = torch.arange(prior.white_shape.numel()).sin().view(prior.white_shape)
-    with np.load(SAVED / "version_1_values.npz") as expected:
-        np.testing.assert_allclose(prior.from_white(white), expected[name], atol=1e-4)
-        np.testing.assert_allclose(prior.log_prob_at(white), expected[f"{name}_density"], atol=0.01)
-        missed = prior.residual(prior.grid.points[:2].mean(0, keepdim=True)).stddev
-        np.testing.assert_allclose(missed, expected[f"{name}_residual"], rtol=1e-4)
-    assert prior.report.trained_on == 51
-
-
-def test_a_save_that_is_killed_half_way_leaves_the_old_file(tmp_path):
-    path, before = tmp_path / "prior", (SAVED / "version_1_levels.prior").read_bytes()
-    path.write_bytes(before)
-    # The system kills a process that writes past its limit on file sizes.
-    code = """
-import resource, signal, sys, torch, pyro_opflow as opflow
-prior = opflow.load(sys.argv[1]).to(torch.float64)
-signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
-prior.save(sys.argv[1])
-"""
-    assert subprocess.run([sys.executable, "-Bc", code, path]).returncode == -signal.SIGXFSZ
-    assert path.read_bytes() == before
 
 
 def test_a_likelihood_that_is_nan_in_part_of_the_space_rules_that_part_out(gp):
@@ -80,3 +45,17 @@ def test_extreme_units_give_the_rescaled_posterior(unit, monkeypatch):
             rtol=0.02,
             atol=1e-5,
         )
+
+
+@pytest.mark.parametrize("unit", [1e-30, 1e-19, 1e19])
+@pytest.mark.parametrize("x", [[1.0, 4.0, 9.0], X], ids=["on the grid", "between points"])
+@pytest.mark.parametrize("noise", [NOISE, None])
+def test_units_whose_squares_leave_float32_give_the_rescaled_posterior(gp, unit, x, noise):
+    prior = opflow.MaternGP(HOURS, 4.0, 1.5, variance=unit**2)
+    plain = opflow.regress(gp, x, Y, noise=noise, **QUIET).posterior["u"]
+    scaled = opflow.regress(prior, x, Y * unit, noise=noise and noise * unit, **QUIET).posterior[
+        "u"
+    ]
+    assert_posterior(
+        scaled.astype(float) / unit, plain.mean(axis=(0, 1)), plain.std(axis=(0, 1)), 0.1
+    )

@@ -8,16 +8,14 @@ from examples import HOURS, QUIET, gp_draws, hat_functions, matern, regimes
 from scipy.stats import multivariate_normal
 
 import pyro_opflow as opflow
+from pyro_opflow.data.functions import read_functions
 from pyro_opflow.training import levels, marginal
-from pyro_opflow.training.reading import read_examples
 
 AXIS = HOURS.coords[0]
 TRUTH = matern(AXIS, 4.0)
 
 
-@pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    monkeypatch.setattr(levels, "MAX_STEPS", 25)
+pytestmark = pytest.mark.usefixtures("brief")
 
 
 def with_gaps(data, share):
@@ -34,7 +32,7 @@ def lost_nats(prior):
 )
 def test_each_form_of_the_density_is_the_gaussians_and_conditions_rightly(points):
     y = np.sin(points)
-    readings = read_examples([(points, y), (points[1:], y[1:])], HOURS).readings(torch.arange(2))
+    readings = read_functions([(points, y), (points[1:], y[1:])], HOURS).readings(torch.arange(2))
     covariance, noise = torch.tensor(TRUTH), torch.full((12,), 0.04).double()
     ours = marginal.log_density(readings, 0.3 + 0 * noise, covariance, noise)
     design = hat_functions(points)
@@ -42,7 +40,7 @@ def test_each_form_of_the_density_is_the_gaussians_and_conditions_rightly(points
     for skip in 0, 1:
         truth = multivariate_normal(cov=gram[skip:, skip:]).logpdf(y[skip:] - 0.3)
         assert ours[skip] == pytest.approx(truth + len(y[skip:]) * np.log(2 * np.pi) / 2)
-    many = type(readings)(*(part[[0] * 4000] for part in readings[:3]))
+    many = readings.take(torch.zeros(4000, dtype=torch.long))
     draws = marginal.condition(many, torch.tensor(gp_draws(4000, AXIS, 4.0)), covariance, noise)
     gain = np.linalg.solve(gram, design @ TRUTH)
     sd = np.sqrt(np.diag(TRUTH - TRUTH @ design.T @ gain))
@@ -89,10 +87,10 @@ def test_pairs_long_tables_and_gaps_are_read_alike():
     rounded = [AXIS * 0.1 * 10, AXIS.astype("f4")]
     pairs = [(rounded[i % 2][::-1], list(row[::-1])) for i, row in enumerate(data)]
     for held in long, long.to_frame("value"), pairs, np.ma.masked_invalid(data):
-        examples = read_examples(held, HOURS if hasattr(held, "mask") and held.ndim == 2 else None)
+        examples = read_functions(held, HOURS if hasattr(held, "mask") and held.ndim == 2 else None)
         np.testing.assert_allclose(examples.values, data)
         np.testing.assert_allclose(examples.grid.coords[0], AXIS)
-        assert examples.scattered is None
+        assert not len(examples.owners)
 
 
 def test_a_long_table_brings_times_and_channels():
@@ -110,14 +108,19 @@ def test_a_long_table_brings_times_and_channels():
     late = table.iloc[::5].assign(a=1.0)
     late.index = late.index.set_levels(times + pd.Timedelta("1min"), level=1)
     shifted = pd.concat([table, late[late.index.get_level_values(1) < times[-1]]])
-    assert read_examples(shifted[["b", "a"]], prior.grid, prior.channels).values[:, :12].max() < 10
+    assert (
+        read_functions(shifted[["b", "a"]], prior.grid, prior.channels).nearest[:, :12].max() < 10
+    )
 
 
 def test_cells_that_are_always_missing_follow_their_neighbours():
     grid = opflow.Grid((6, 5))
     data = 280 + gp_draws(300, grid.points.numpy(), 0.7).reshape(-1, 6, 5)
     data[:, :2, :2] = np.nan
-    prior = opflow.fit(data, grid, **QUIET)
+    with pytest.warns(
+        UserWarning, match="no example has a reading at x0 = 0, x1 = 0, or at 3 more"
+    ):
+        prior = opflow.fit(data, grid, **QUIET)
     draws = prior.sample((4000,)).flatten(1).numpy()
     assert prior.report.never_seen == 4 and "never seen" in str(prior.report)
     assert np.abs(np.cov(draws.T) - matern(grid.points.numpy(), 0.7)).max() < 0.3

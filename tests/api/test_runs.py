@@ -3,7 +3,6 @@
 import itertools
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import arviz as az
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 from examples import (
     QUIET,
     RIGHT_MODE,
+    SAVED,
     Y,
     assert_posterior,
     exact,
@@ -191,7 +191,7 @@ def test_too_few_steps_to_weigh_the_modes_is_said_aloud():
 
 
 def test_a_result_of_version_1_opens_whole_but_is_not_resumed():
-    old = az.from_netcdf(Path(__file__).parent / "saved/version_1_result.nc")
+    old = az.from_netcdf(SAVED / "version_1_result.nc")
     prior = opflow.MaternGP(opflow.Grid(3), 0.5, 1.5)
     with pytest.raises(ValueError, match="sampler state of version 1"):
         opflow.regress(prior, [0.0, 1.0], [1.0, -1.0], noise=0.1, sampler=Sampler(resume=old))

@@ -11,9 +11,8 @@ from torch.distributions import TransformedDistribution, biject_to
 import pyro_opflow as opflow
 from pyro_opflow.flows.bijections import Spline, parameter_count
 from pyro_opflow.flows.flow import Flow
-from pyro_opflow.flows.limits import Confine
+from pyro_opflow.flows.limits import Confine, Saturate
 from pyro_opflow.priors.base import white_log_prob
-from pyro_opflow.training.levels import Levels
 from pyro_opflow.transport.flow import FlowTransport, Knots
 
 FLOWS = {
@@ -191,8 +190,7 @@ def test_a_finer_grid_keeps_the_trained_points_and_a_coarser_one_is_close(learne
         learned.on(opflow.Grid(23))
 
 
-def test_a_gaussian_process_on_a_finer_grid_is_close_to_that_process(monkeypatch):
-    monkeypatch.setattr(Levels, "learn", lambda *_: None)
+def test_a_gaussian_process_on_a_finer_grid_is_close_to_that_process(untrained):
     prior = opflow.fit(gp_draws(5000, np.linspace(0, 1, 20), 0.3), **QUIET).on(opflow.Grid(51))
     truth = opflow.MaternGP(prior.grid, 0.3, 1.5)
     u = truth.sample((2000,))
@@ -203,8 +201,23 @@ def test_data_on_either_limit_have_the_density_of_a_point_just_inside():
     confine = Confine([(0.0, 100.0)], torch.linspace(0.01, 2, 500))
     for limit in 0.0, 100.0:
         on = torch.full((500,), limit)
-        torch.testing.assert_close(confine.inverse(on), confine.inverse(confine.inside(on)))
+        inside = on + 0.05 * confine.softness * (-1 if limit else 1)
+        torch.testing.assert_close(confine.inverse(on), confine.inverse(inside))
     assert confine.inverse(torch.full((500,), 1e-7))[1].isfinite()
+
+
+@pytest.mark.parametrize("kind", [Confine, Saturate])
+def test_limits_of_each_channel_invert_with_autograds_slopes(kind):
+    layer = kind(
+        [(0.0, None), (None, 1.0), (-1.0, 1.0), (None, None)], torch.rand(400).double() + 0.2
+    )
+    x = torch.randn(3, 400).double().requires_grad_()
+    y = layer(x)
+    back, log_det = layer.inverse(y)
+    torch.testing.assert_close(back, x)
+    torch.testing.assert_close(log_det, -torch.autograd.grad(y.sum(), x)[0].log().sum(1))
+    far = layer(torch.full((400,), -20.0).double()).view(4, -1)
+    assert far[0].min() >= -0.2 * (kind is Saturate) and (far[3] == -20).all()
 
 
 def test_a_flow_refuses_another_latent_process(learned, gp):

@@ -9,14 +9,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from examples import HOURS, QUIET, regimes
+from examples import HOURS, QUIET, SAVED, regimes
 from torch.utils.data import Dataset, TensorDataset
 
 import pyro_opflow as opflow
 from pyro_opflow import Training
 from pyro_opflow.data import stream
+from pyro_opflow.data.source import Source
 from pyro_opflow.training import levels, loop
-from pyro_opflow.training.source import Source
+from pyro_opflow.training.prepare import prepare
 
 DATA = regimes(400)[:, 3:6]
 SCRIPT = """
@@ -26,8 +27,8 @@ from pyro_opflow.training import checkpoint, levels
 levels.MAX_STEPS, checkpoint.SECONDS_BETWEEN_WRITES = 100, 0
 data = regimes(400)[:, 3:6]
 """
-SCRIPT_ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-SMALL = opflow.PaperFlow("domain", 2, 4, 2, warm_up=25, fine_tuning=25, wasserstein=0)
+SCRIPT_ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+SMALL = opflow.PaperFlow("domain", 2, 4, 2, warm_up=25, fine_tuning=25, wasserstein=0, rate=1e-3)
 
 
 @pytest.fixture(autouse=True)
@@ -88,6 +89,14 @@ def test_a_checkpoint_never_replaces_another_file(tmp_path, learned):
     learned.save(tmp_path / "prior")
     with pytest.raises(ValueError, match="not a checkpoint"):
         opflow.fit(DATA, training=Training(checkpoint=tmp_path / "prior"))
+
+
+def test_a_checkpoint_of_format_version_1_is_refused_by_name_and_left_as_it_is(tmp_path):
+    path, before = tmp_path / "old", (SAVED / "version_1.checkpoint").read_bytes()
+    path.write_bytes(before)
+    with pytest.raises(ValueError, match="checkpoint of format version 1"):
+        opflow.fit(DATA, training=Training(checkpoint=path))
+    assert path.read_bytes() == before
 
 
 def test_an_interrupt_returns_the_best_prior_so_far(monkeypatch):
@@ -171,8 +180,9 @@ def test_a_larger_one_streams_and_keeps_held_out_groups_apart(monkeypatch):
 
 def test_a_stream_holds_no_copy_of_a_held_out_example(monkeypatch):
     monkeypatch.setattr(stream, "RESIDENT_VALUES", 200 * 3)
-    material = Source(Archive(np.tile(DATA, (3, 1))), None, None, None, 0).material(torch.float32)
-    fresh, held_out = material.more(150)[0], material.examples.values[material.held_out]
+    source = Source(Archive(np.tile(DATA, (3, 1))), None, None, None, 0)
+    examples = prepare(source, torch.float32, warps=True)
+    fresh, held_out = examples.more(150)[0], examples.values[examples.held_out]
     assert 100 < len(fresh) < 150 and not torch.isin(fresh[:, 0], held_out[:, 0]).any()
     prior = opflow.fit(Archive(DATA), partition=SMALL, **QUIET)
     assert prior.report.trained_on + prior.report.held_out == len(DATA)

@@ -1,16 +1,19 @@
 import errno
 import os
+import signal
+import subprocess
+import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
 import torch
 import xarray as xr
-from examples import QUIET
+from examples import QUIET, SAVED
 
 import pyro_opflow as opflow
 from pyro_opflow.priors import storage
-from pyro_opflow.training.levels import Levels
 
 
 @pytest.fixture
@@ -34,8 +37,7 @@ def test_a_prior_comes_back_whole_without_touching_the_random_state(learned, sav
     assert not any(weight.requires_grad for weight in loaded.transform.parameters())
 
 
-def test_labels_come_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(Levels, "learn", lambda *_: None)
+def test_labels_come_back(tmp_path, untrained):
     coords = {"kind": ['a"b', "ü"], "time": pd.date_range("2020", periods=4, freq="1001ns")}
     data = xr.DataArray(torch.randn(30, 2, 4).numpy(), coords, ("n", "kind", "time"))
     prior = opflow.fit(data, **QUIET)
@@ -81,3 +83,52 @@ def test_a_failed_save_leaves_the_old_file(learned, saved, monkeypatch):
         learned.to(torch.float64).save(saved)
     assert saved.read_bytes() == before
     assert list(saved.parent.iterdir()) == [saved]
+
+
+@pytest.mark.parametrize("name", ["levels", "sparse", "domain", "codomain"])
+def test_a_prior_of_format_version_1_opens_whole(name):
+    prior = opflow.load(SAVED / f"version_1_{name}.prior")
+    white = torch.arange(prior.white_shape.numel()).sin().view(prior.white_shape)
+    with np.load(SAVED / "version_1_values.npz") as expected:
+        np.testing.assert_allclose(prior.from_white(white), expected[name], atol=1e-4)
+        np.testing.assert_allclose(prior.log_prob_at(white), expected[f"{name}_density"], atol=0.01)
+        missed = prior.residual(prior.grid.points[:2].mean(0, keepdim=True)).stddev
+        np.testing.assert_allclose(missed, expected[f"{name}_residual"], rtol=1e-4)
+    assert prior.report.trained_on == 51
+
+
+def test_a_version_1_prior_keeps_its_clock_its_channels_and_its_limits(tmp_path):
+    opflow.load(SAVED / "version_1_clock.prior").save(tmp_path / "again")
+    for prior in map(opflow.load, (SAVED / "version_1_clock.prior", tmp_path / "again")):
+        white = torch.arange(8).sin().view(2, 4)
+        with np.load(SAVED / "version_1_values.npz") as expected:
+            np.testing.assert_allclose(prior.from_white(white), expected["clock"], atol=1e-4)
+            np.testing.assert_allclose(
+                prior.log_prob_at(white), expected["clock_density"], atol=0.01
+            )
+            np.testing.assert_allclose(
+                prior.residual(["07:30"]).stddev, expected["clock_residual"], rtol=1e-4
+            )
+        assert prior.channels == ("rain", "heat") and prior.limits.tolist() == [[0, 30]] * 2
+
+
+def test_a_file_outlives_the_names_of_classes(learned, saved):
+    for module in learned.flow.modules():
+        if hasattr(module, "tag"):
+            assert type(module).__name__.encode() not in saved.read_bytes()
+
+
+def test_a_save_that_is_killed_half_way_leaves_the_old_file(tmp_path):
+    path, before = tmp_path / "prior", (SAVED / "version_1_levels.prior").read_bytes()
+    path.write_bytes(before)
+    # The system kills a process that writes past its limit on file sizes.
+    code = """
+import resource, signal, sys, torch, pyro_opflow as opflow
+prior = opflow.load(sys.argv[1]).to(torch.float64)
+signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+prior.save(sys.argv[1])
+"""
+    assert subprocess.run([sys.executable, "-Bc", code, path]).returncode == -signal.SIGXFSZ
+    assert path.read_bytes() == before

@@ -9,15 +9,10 @@ from scipy.stats import multivariate_normal
 
 import pyro_opflow as opflow
 from pyro_opflow.training import levels
-from pyro_opflow.training.validation import group_numbers, hold_out, kinds_of
+from pyro_opflow.training.validation import arranged, hold_out
 
 DATA = (100 * regimes(60)).round()
 AXIS = HOURS.coords[0]
-
-
-@pytest.fixture
-def brief(monkeypatch):
-    monkeypatch.setattr(levels, "MAX_STEPS", 25)
 
 
 def test_the_flow_closes_most_of_the_gap_from_a_gaussian_to_the_truth(learned):
@@ -100,23 +95,25 @@ def test_empty_rows_are_left_out_aloud(brief):
     assert prior.report == opflow.fit(DATA, **QUIET).report
 
 
+def held_out(values, groups=None):
+    order, kinds = arranged(values, groups)
+    return hold_out(kinds)[order.argsort()]
+
+
 def test_copies_are_held_out_together():
-    held = hold_out(kinds_of(torch.randn(40, 3).repeat(2, 1), None))
+    held = held_out(torch.randn(40, 3).repeat(2, 1))
     assert held.any() and torch.equal(held[:40], held[40:])
 
 
 def test_a_function_that_recurs_often_is_on_both_sides():
     dry = torch.arange(1000) < 600
-    held = hold_out(kinds_of(torch.randn(1000, 3) * ~dry[:, None], None))
+    held = held_out(torch.randn(1000, 3) * ~dry[:, None])
     assert dry[held].double().mean() == pytest.approx(0.6, abs=4.5 * (0.24 / 150) ** 0.5)
 
 
-def test_groups_are_held_out_whole_however_they_are_named():
-    labels, weeks = pd.Index([f"day {i}" for i in range(70)]), np.arange(70) // 7
-    named = pd.Series(weeks.astype(str), labels)
-    for groups in weeks, named[::-1], named.to_dict():
-        held = hold_out(kinds_of(torch.randn(70, 3), group_numbers(groups, labels))).view(10, 7)
-        assert held.any() and (held == held[:, :1]).all()
+def test_groups_are_held_out_whole():
+    held = held_out(torch.randn(70, 3), torch.arange(70) // 7).view(10, 7)
+    assert held.any() and (held == held[:, :1]).all()
 
 
 def test_rain_keeps_its_zeros_its_range_and_its_wet_spells(brief):
@@ -166,8 +163,8 @@ def spoiled(value):
         (np.ones((50, 12)), {}, "at least 10 different"),
         (DATA, {"grid": opflow.Grid(11)}, r"shape \(n, 11\)"),
         (DATA.reshape(60, 2, 6), {}, "cannot tell channels from axes"),
-        (xr.DataArray(DATA.reshape(60, 2, 6)), {}, "cannot tell the axes"),
-        (spoiled(np.inf), {}, r"infinite value, first at \(3, 7\)"),
+        (xr.DataArray(DATA.reshape(60, 2, 6), dims=["n", "a", "b"]), {}, "cannot tell the axes"),
+        (spoiled(np.inf), {}, "in function 3 at x = 0.636364 is infinite"),
         (DATA, {"noise": -1}, "not negative"),
         (DATA, {"noise": [1, 2]}, "one per channel"),
         (DATA, {"noise": {"a": 1}}, "the channels are"),
@@ -175,7 +172,7 @@ def spoiled(value):
         (DATA, {"groups": np.arange(60) % 2}, "at least 4 groups"),
         (DATA, {"groups": np.arange(60).clip(max=9)}, "one group holds 51"),
         ([([0, 1], [1, 2, 3])] * 20, {}, "function 0 has 2 points"),
-        ([([0, 1], [1, np.inf])] * 20, {}, "infinite value, first in function 0"),
+        ([([0, 1], [1, np.inf])] * 20, {}, "in function 0 at x = 1 is infinite"),
         ([([0, 2], [1, 2])] * 20, {"grid": opflow.Grid(5)}, "outside the domain"),
         ([[1, 2], [1]], {}, "rows of one length"),
         (DATA * 1j, {}, "real numbers"),

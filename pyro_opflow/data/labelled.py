@@ -1,0 +1,135 @@
+"""An array with the names and labels that its container gave it."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+from torch import Tensor
+
+from pyro_opflow.arrays import as_floats
+from pyro_opflow.domains.coordinates import is_text
+
+CONTAINERS = pd.Series, pd.DataFrame, xr.DataArray, xr.Dataset
+
+
+class Dim(NamedTuple):
+    name: Hashable = None
+    labels: pd.Index | None = None
+
+    @classmethod
+    def of(cls, index: pd.Index) -> Dim:
+        return cls(index.name, None if is_default(index) else index)
+
+
+class Labelled(NamedTuple):
+    values: Tensor
+    dims: list[Dim]
+
+    @classmethod
+    def of(cls, data: Any, what: str) -> Labelled:
+        """A `Dataset`'s variables lie along a first dimension, named "channel"."""
+        if isinstance(data, xr.Dataset):
+            dims = {name: variable.dims for name, variable in data.data_vars.items()}
+            if len(set(map(frozenset, dims.values()))) != 1:
+                raise ValueError(
+                    f"each variable is a channel, so all need the same dimensions; got {dims}"
+                )
+            data = data.to_dataarray("channel").transpose("channel", *next(iter(dims.values())))
+        if isinstance(data, xr.DataArray):
+            names = [None if re.fullmatch(r"dim_\d", str(dim)) else dim for dim in data.dims]
+            labels = map(data.indexes.get, data.dims)
+            return cls(as_floats(data.values, what), list(map(Dim, names, labels)))
+        if isinstance(data, pd.DataFrame):
+            columns = [as_floats(column, f"column {name!r}") for name, column in data.items()]
+            values = torch.stack(columns, 1) if columns else as_floats(data, what)
+            return cls(values, [Dim.of(data.index), Dim.of(data.columns)])
+        values = as_floats(data, what)
+        return cls(
+            values, [Dim.of(data.index)] if isinstance(data, pd.Series) else [Dim()] * values.ndim
+        )
+
+    def arranged(self, dims: Sequence[int]) -> Labelled:
+        """With `dims` alone, in that order. Any others have one entry."""
+        spare = [dim for dim in range(len(self.dims)) if dim not in dims]
+        values = self.values.permute([*spare, *dims])[(0,) * len(spare)]
+        return Labelled(values, [self.dims[dim] for dim in dims])
+
+
+def is_default(index: pd.Index) -> bool:
+    """Whether it is what pandas gives to data that have no labels."""
+    counts = isinstance(index, pd.RangeIndex) and (index.start, index.step) == (0, 1)
+    return counts and index.name is None
+
+
+def is_named(entries: Any) -> bool:
+    """Whether it is a `Series` with labels of its own."""
+    return isinstance(entries, pd.Series) and not is_default(entries.index)
+
+
+def placed(values: Tensor, dim: int, places: np.ndarray, size: int) -> Tensor:
+    """`values`, with entry i of `dim` moved to ``places[i]`` of `size`, and NaN in the others."""
+    if np.array_equal(places, range(size)):
+        return values
+    shape = list(values.shape)
+    shape[dim] = size
+    index = torch.tensor(places, device=values.device)
+    return values.new_full(shape, torch.nan).index_copy(dim % values.ndim, index, values)
+
+
+def wide(table: pd.DataFrame) -> pd.DataFrame:
+    """The columns that hold the readings, in a table with one function in each row."""
+    notes, blanks = extras(table)
+    if notes.any():
+        names = table.columns[notes].tolist()
+        warnings.warn(f"left out the columns {names}: they hold no numbers", stacklevel=2)
+    labels, kept = _column_labels(table), ~notes & ~blanks
+    if kept.all():
+        return table.set_axis(labels, axis=1)
+    return table.iloc[:, kept].set_axis(pd.Index(labels[kept].tolist(), name=labels.name), axis=1)
+
+
+def extras(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
+    """Masks of the columns whose label is no coordinate, and that hold text or nothing."""
+    labels = _column_labels(table)
+    named = named_among(labels)
+    notes = np.array([own and _is_note(table.iloc[:, i]) for i, own in enumerate(named)], bool)
+    if len(notes) and notes.all():
+        raise ValueError("no column of the table holds numbers")
+    few = (named & ~notes).sum() < (~notes).sum() / 2
+    unnamed = np.array([str(label).startswith("Unnamed: ") for label in labels], bool)
+    blanks = named & (few | unnamed) & table.isna().all().to_numpy()
+    if few and (strays := named & ~notes & ~blanks).any():
+        raise ValueError(
+            f"column {labels[strays][0]!r} holds numbers, but its label is no coordinate like the "
+            "others': drop it, or make it the index"
+        )
+    return notes, blanks
+
+
+def named_among(labels: pd.Index) -> np.ndarray:
+    """Which labels are names, and not numbers or times."""
+    if not is_text(labels):
+        return np.zeros(len(labels), bool)
+    # A date may be ambiguous alone, though not among the others.
+    dated = [bool(re.match(r"\d+[-/.]\d+[-/.]\d", str(label))) for label in labels]
+    return np.array([not own and is_text([x]) for x, own in zip(labels, dated, strict=True)])
+
+
+def _column_labels(table: pd.DataFrame) -> pd.Index:
+    labels = table.columns
+    # `pivot` adds a level for a list of one value.
+    return labels.droplevel(0) if labels.nlevels == 2 and len(labels.unique(0)) == 1 else labels
+
+
+def _is_note(column: pd.Series) -> bool:
+    present = column.dropna()
+    if column.dtype.kind in "mM":
+        return True
+    return len(present) > 0 and pd.to_numeric(present, errors="coerce").isna().all()

@@ -1,0 +1,138 @@
+"""Labels as numbers, durations or dates, however they are spelled."""
+
+import warnings
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.tseries.api import guess_datetime_format
+from torch import Tensor
+
+NUMBER, DURATION, DATE, ZONED, TEXT = (
+    "numbers",
+    "durations or times of day, like '08:30'",
+    "datetimes with no time zone",
+    "datetimes with a time zone",
+    "text",
+)
+CLOCK = r"(\d+)(?::(\d\d)(?::(\d\d(?:\.\d+)?))?)?\s*(?:([AP])\.?M\.?)?"
+MONTHS = "jan feb mar apr may jun jul aug sep oct nov dec"
+WEEKDAYS = "mon tue wed thu fri sat sun"
+
+
+def as_coordinates(labels: Any) -> pd.Index:
+    """Floats, durations or datetimes (zoned ones in UTC) if all the labels are. Else text."""
+    labels = labels.numpy(force=True) if isinstance(labels, Tensor) else labels
+    index = pd.Index(labels, tupleize_cols=False).to_flat_index()
+    if isinstance(index, pd.PeriodIndex):
+        index = index.to_timestamp()
+    if isinstance(index, pd.IntervalIndex):
+        index = index.mid
+    if index.dtype.kind in "biuf":
+        return pd.Index(index.to_numpy(float, na_value=np.nan), name=index.name)
+    if index.dtype.kind == "m":
+        return pd.to_timedelta(index.to_numpy("m8[ns]")).rename(index.name)
+    if isinstance(index, pd.DatetimeIndex):
+        return (index.tz_convert("UTC") if index.tz else index).as_unit("ns")
+    codes, distinct = pd.factorize(index)
+    parsed = _parsed(pd.Index(list(distinct), tupleize_cols=False))
+    return parsed.take(codes, fill_value=np.nan).rename(index.name)
+
+
+def kind_of(coordinates: pd.Index) -> str:
+    if isinstance(coordinates, pd.DatetimeIndex):
+        return ZONED if coordinates.tz else DATE
+    return {"f": NUMBER, "m": DURATION}.get(coordinates.dtype.kind, TEXT)
+
+
+def is_text(labels: Any) -> bool:
+    """Whether they are names, and no coordinates."""
+    return kind_of(as_coordinates(labels)) == TEXT
+
+
+def numbered(coordinates: pd.Index) -> pd.Index:
+    """Names that differ by one number alone, such as week1 and week2, as those numbers."""
+    if kind_of(coordinates) != TEXT:
+        return coordinates
+    parts = coordinates.str.lower().str.extract(r"^(\D*?)[ _]*(\d+(?:\.\d+)?)(\D*)$")
+    alike = not parts.isna().any(axis=None) and len(parts[[0, 2]].drop_duplicates()) == 1
+    # A dash may be a minus sign, so it leaves the order open.
+    if not alike or parts[0].iloc[0].endswith("-"):
+        return coordinates
+    return pd.Index(parts[1].astype(float), name=coordinates.name)
+
+
+def check_calendar(names: pd.Index) -> None:
+    """Months and weekdays may start anywhere, but a pivot leaves them in alphabetical order."""
+    for cycle in MONTHS.split(), WEEKDAYS.split():
+        turns = pd.Index(cycle).get_indexer(names.str[:3].str.lower())
+        if (turns >= 0).all() and (np.diff(turns, append=turns[0]) < 0).sum() > 1:
+            raise ValueError(f"the labels {list(names)} are not in the calendar's order")
+
+
+def as_numbers(coordinates: pd.Index, origin: Any) -> np.ndarray:
+    """Times become seconds from `origin`."""
+    if kind_of(coordinates) == NUMBER:
+        return np.array(coordinates)
+    return np.array((coordinates - origin) / pd.Timedelta(1, "s"))
+
+
+def _parsed(distinct: pd.Index) -> pd.Index:
+    if not pd.api.types.is_string_dtype(distinct.dtype):
+        return as_coordinates(distinct)
+    if distinct.empty:
+        return distinct.astype(float)
+    if pd.api.types.infer_dtype(distinct) in ("date", "datetime"):
+        zoned = {getattr(label, "tzinfo", None) is not None for label in distinct}
+        if len(zoned) == 1:
+            return as_coordinates(pd.to_datetime(distinct, utc=zoned.pop()))
+    text = pd.Index([str(label).strip() for label in distinct], dtype=object)
+    for parse in _durations, _numbers, _dates:
+        if (found := parse(text.str.upper())) is not None:
+            return as_coordinates(found)
+    return text
+
+
+def _durations(text: pd.Index) -> pd.Index | None:
+    if (
+        text.str.fullmatch(r"([01]\d|2[0-4])[0-5]\d").all()
+        and text.max() >= "01"
+        and text.min() < "1"
+    ):
+        text = text.str[:2] + ":" + text.str[2:]  # As in 0830.
+    if text.str.fullmatch(r"-?\d+ DAYS?,?( \+?[\d:.]+)?").all():  # As pandas writes them.
+        return pd.to_timedelta(text.str.lower())
+    if not (text.str.fullmatch(CLOCK) & text.str.contains("[:M]")).all():
+        return None
+    parts = text.str.extract(CLOCK)
+    hours, minutes, seconds = (parts[i].astype(float).fillna(0) for i in range(3))
+    hours = hours.where(parts[3].isna(), hours % 12 + 12 * (parts[3] == "P"))
+    return pd.Index(pd.to_timedelta(3600 * hours + 60 * minutes + seconds, "s"))
+
+
+def _numbers(text: pd.Index) -> pd.Index | None:
+    numbers = pd.to_numeric(text, errors="coerce")
+    return None if numbers.hasnans else numbers
+
+
+def _dates(text: pd.Index) -> pd.Index | None:
+    zoned = bool(text.str.contains(r":\d\d(?:\.\d+)? ?(?:Z|UTC|[+-][\d:]+)$").all())
+    layouts, found = {"ISO8601"}, []
+    if not text.str.match(r"\d{4}-\d\d").all():
+        # A two-digit year leaves open which number is the year.
+        if not text.str.contains(r"\d{4}").all():
+            return None
+        text = text.str.replace("[A-Z]{3,}", lambda word: word[0].title(), regex=True)
+        with warnings.catch_warnings(action="ignore"):  # Of a day that cannot come first.
+            orders = {False, not text[0][:4].isdigit()}
+            layouts = {guess_datetime_format(text[0], dayfirst=first) for first in orders}
+    for layout in filter(None, layouts):
+        with suppress(ValueError):
+            found.append(pd.to_datetime(text, format=layout, utc=zoned))
+    if len(found) > 1 and not found[0].equals(found[1]):
+        raise ValueError(
+            f"dates such as {text[found[0] != found[1]][0]!r} may have the day or the month first: "
+            "convert them with pd.to_datetime"
+        )
+    return found[0] if found else None

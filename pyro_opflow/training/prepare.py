@@ -1,0 +1,118 @@
+"""From observations to complete examples, free of their limits, and split for validation."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyro_opflow.data.observations import Observations
+from pyro_opflow.data.source import Source
+from pyro_opflow.flows.layers import Layer
+from pyro_opflow.flows.limits import Confine, Limited, Saturate
+from pyro_opflow.training.atoms import atoms_of, constants_of
+from pyro_opflow.training.examples import Examples
+from pyro_opflow.training.gaps import complete
+from pyro_opflow.training.scaling import scale_and_noise
+from pyro_opflow.training.validation import among, arranged, hold_out
+from pyro_opflow.training.warping import crowded_side, scores_of, warp_for
+
+NO_LIMITS = np.array([-np.inf, np.inf])
+
+
+def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
+    """If it `warps`, channels such as rain are mapped to normal scores."""
+    groups = None if source.groups is None else source.groups[source.rows]
+    order, kinds = arranged(source.observations.nearest, groups)
+    observations, held_out = source.observations.select(order), hold_out(kinds)
+    grid, known = observations.grid, observations.nearest
+    seen, constants = ~known.isnan(), constants_of(known)
+    varies, counts = (
+        constants.isnan(),
+        (int((~held_out).sum()), int(held_out.sum()), int((~seen.any(0)).sum())),
+    )
+
+    def varying(values: Tensor) -> list[Tensor]:
+        pairs = zip(values.split(grid.size, 1), varies.split(grid.size), strict=True)
+        return [channel if own.all() else channel[:, own] for channel, own in pairs]
+
+    atoms = np.array([atoms_of(channel) for channel in varying(known)])
+    low, high = np.fmax(source.limits[:, 0], atoms[:, 0]), np.fmin(source.limits[:, 1], atoms[:, 1])
+    ends = torch.tensor(
+        np.stack([low, high, atoms[:, 2]]).repeat(grid.size, 1), device=known.device
+    )
+
+    def completed(own: Observations, noise: Tensor | None, spare: Tensor) -> tuple[Tensor, Tensor]:
+        if noise is not None and not noise.any() and own.is_complete:
+            return own.values, noise
+        copies, noise = complete(own, noise, spare)
+        return copies.flatten(0, 1).clamp(*ends[:2]).where(varies, constants), noise
+
+    readings, error = completed(observations, source.noise, held_out)
+    copies = len(readings) // len(known)
+    scale, noise = scale_and_noise(readings, grid, varies, dtype)
+
+    # A floor needs a layer of its own, unless it is a stated limit or the warp makes it.
+    shown = np.where((atoms[:, :2] - source.limits) * [1, -1] > 0, atoms[:, :2], NO_LIMITS)
+    for own, channel in zip(shown, varying(readings), strict=True):
+        if warps and np.isfinite(own).any() and (side := crowded_side(channel)):
+            own[(side + 1) // 2] = side * np.inf
+    output = _limited(Saturate, shown, scale * noise / 3) + _limited(
+        Confine, source.limits, scale * noise
+    )
+    values = freed(readings, output)
+    warp = warp_for(values, grid, varies, dtype) if warps else None
+    if warp:
+        values = scores_of(warp, values, grid, varies)
+        scale, noise = scale_and_noise(values, grid, varies, dtype)
+
+    more = None
+    if (stream := source.stream) and not stream.fits:
+        stream.exclude(source.rows[order[held_out].cpu()], source.groups)
+        counts = len(stream.rows), *counts[1:]
+        # Functions that recur often, such as dry days, are on both sides already.
+        unique = known[held_out][~among(known[held_out], known[~held_out])]
+
+        def more(most: int | None) -> tuple[Tensor, Tensor]:
+            fresh = source.more(most)
+            fresh = fresh.select((~among(fresh.nearest, unique)).nonzero()[:, 0])
+            spare = hold_out(torch.arange(len(fresh.values), device=known.device))
+            own = freed(completed(fresh, error, spare)[0].where(varies, constants), output)
+            own = scores_of(warp, own, grid, varies) if warp else own
+            return own, (~fresh.nearest.isnan()).repeat(len(own) // len(spare), 1)
+
+    return Examples(
+        grid=grid,
+        channels=observations.channels,
+        readings=readings,
+        values=values,
+        output=[warp, *output] if warp else [*output],
+        seen=seen.repeat(copies, 1),
+        atoms=ends,
+        varies=varies,
+        scale=scale,
+        noise=noise,
+        error=error,
+        kinds=kinds.repeat(copies),
+        held_out=held_out.repeat(copies),
+        counts=counts,
+        dtype=dtype,
+        more=more,
+    )
+
+
+def freed(values: Tensor, output: Sequence[Layer]) -> Tensor:
+    """Where examples lie before the `output` layers."""
+    for layer in reversed(output):
+        values = torch.cat([layer.free(rows.double()) for rows in values.split(256)])
+    return values
+
+
+def _limited(kind: type[Limited], limits: np.ndarray, softness: Tensor) -> list[Layer]:
+    if not np.isfinite(limits).any():
+        return []
+    widths = softness.new_tensor(np.diff(limits)[:, 0]).repeat_interleave(
+        len(softness) // len(limits)
+    )
+    pairs = [tuple(end if np.isfinite(end) else None for end in own) for own in limits.tolist()]
+    return [kind(pairs[:1] if len(set(pairs)) == 1 else pairs, softness.minimum(widths / 50))]
