@@ -86,7 +86,7 @@ def recover(name, readings, count):
 
 
 def solar_gaps():
-    """Whether gappy days minimise as well as complete ones."""
+    """Whether gappy days teach as well as complete ones."""
     values, groups, grid, test = split("solar_gaps")
     whole, cells = ~np.isnan(values).any(1), []
     for rows in ~test, ~test & whole:

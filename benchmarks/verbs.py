@@ -53,6 +53,7 @@ def time_all(shape, examples, readings):
         "find_map": lambda: opflow.find_map(model, **QUIET),
         "SVI on whiten, 100 steps": lambda: [svi.step() for _ in range(100)],
         "impute, 8 functions": lambda: opflow.impute(prior, gappy, noise=0.1, **QUIET),
+        "fill, the same": lambda: opflow.fill(prior, gappy, noise=0.1, **QUIET),
         "check, 8 functions": lambda: opflow.check(prior, unseen, readings=readings, **QUIET),
     }
     pyro.clear_param_store()

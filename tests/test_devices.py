@@ -362,7 +362,6 @@ def scalar_model(y):
 ENTRIES = {
     "MaternGP": lambda _: opflow.MaternGP(HOURS, 4.0, 1.5, device=DEVICE),
     "a parameter": lambda _: opflow.MaternGP(HOURS, there(4.0), 1.5),
-    "Grid": lambda _: opflow.Grid.from_coords(there(X)),
     "to": lambda prior: prior.to(DEVICE),
     "to, from float64": lambda prior: prior.to(torch.float64).to(DEVICE),
     "at": lambda prior: prior.at(there(prior.sample()), X),

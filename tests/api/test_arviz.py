@@ -81,7 +81,7 @@ def test_arviz_plots(result, name):
 def test_netcdf_round_trip_with_times_and_channels(tmp_path):
     times = pd.date_range("2024-01-01", periods=5, freq="h")
     prior = opflow.MaternGP(
-        opflow.Grid.from_coords(times, names=["time"]), 7200, 1.5, channels=["a", "b"]
+        opflow.Grid.from_coords(times, names=["time"]), "2h", 1.5, channels=["a", "b"]
     )
     result = opflow.regress(prior, times[[1, 3]], [[1, np.nan], [0, 2]], noise=0.1, **QUIET)
     result.to_netcdf(tmp_path / "result.nc")

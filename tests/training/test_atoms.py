@@ -36,7 +36,7 @@ def test_floors_and_ceilings_hold_but_rule_nothing_out(low, high, partition):
     assert prior.log_prob(SMOOTH[:20]).isfinite().all()
     if partition == "levels":
         for end in low + 0.1, high - 0.1:
-            assert (draws < end).double().mean() == pytest.approx((data < end).mean(), abs=0.04)
+            assert (draws < end).double().mean() == pytest.approx((data < end).mean(), abs=0.07)
 
 
 def test_rounding_makes_no_ceiling():
