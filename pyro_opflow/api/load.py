@@ -8,7 +8,7 @@ from pyro_opflow.flows.conditioners import LevelConditioner, Unconditional
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import DenseFactor
 from pyro_opflow.flows.flow import Flow
-from pyro_opflow.flows.layers import ActNorm, Colour, Rescale
+from pyro_opflow.flows.layers import ActNorm, Colour, Rescale, Whiten
 from pyro_opflow.flows.limits import Confine, Saturate
 from pyro_opflow.flows.operator import NeuralOperator
 from pyro_opflow.flows.sparse import SparseFactor
@@ -23,7 +23,8 @@ from pyro_opflow.priors.report import FitReport
 
 # Nothing else is ever built from a file.
 MODULES = (
-    *(ActNorm, Colour, Confine, Coupling, Rescale, Saturate, Warp, DenseFactor, SparseFactor),
+    *(ActNorm, Colour, Confine, Coupling, Rescale, Saturate, Warp, Whiten),
+    *(DenseFactor, SparseFactor),
     *(LevelConditioner, NeuralOperator, Unconditional),
     *(OperatorConditioner, FourierOperator, Checkerboard, ChannelHalves),
 )

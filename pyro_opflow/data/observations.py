@@ -84,15 +84,18 @@ class Observations:
             self.owners * self.size + stencil.nearest,
             stencil.weights.amax(0) > 1 - NEAR,
         )
-        places = cells, *(stencil.weights * ~on_grid), stencil.corners[0] * ~on_grid
-        turns = np.lexsort([key.numpy(force=True) for key in (values, *places[::-1])])
-        order = torch.from_numpy(turns).to(cells.device)
-        first = torch.stack([key[order] != key[order].roll(1) for key in places]).any(0)
+        # One number tells apart the points that are nearest to one grid point.
+        marks = torch.arange(len(stencil.weights)).to(stencil.weights).sin()
+        offsets = (marks @ (stencil.weights * (1 + stencil.corners).sqrt())).where(~on_grid, 0)
+        order = values.argsort()
+        for key in offsets, cells:
+            order = order[key[order].argsort(stable=True)]
+        first = (cells[order] != cells[order].roll(1)) | (offsets[order] != offsets[order].roll(1))
         first[:1] = True
         # Rows that an export repeated say nothing new.
         varied = (values[order] != values[order].roll(1)) & ~first
         point = first.cumsum(0)
-        kept = first | torch.isin(point, point[varied])
+        kept = first | (point.bincount(varied.double()) > 0)[point]
         own, rest = order[first & on_grid[order]], order[kept & ~(first & on_grid[order])]
         dense = self.values.flatten().index_put((cells[own],), values[own]).view_as(self.values)
         return replace(self, values=dense, others=self.others.take(rest), owners=self.owners[rest])
@@ -100,6 +103,8 @@ class Observations:
     def averaged(self) -> Observations:
         """With the mean in place of repeated readings of a grid point."""
         repeats = self.others.stencil.weights.amax(0) > 1 - NEAR
+        if not repeats.any():
+            return self
         return replace(self.keeping(~repeats), values=self.keeping(repeats).nearest)
 
     @property

@@ -45,6 +45,7 @@ class Kernel:
         return (matern(points, self.lengthscale, self.nu) + nugget * eye) / (1 + nugget)
 
     @classmethod
+    @torch.inference_mode(False)
     def fit(cls, values: Tensor, points: Tensor, noise: Tensor | float = 0.0) -> Kernel:
         """The likeliest for ``(function, point)`` values, once white `noise` is added to them."""
         # Points far apart show the range, and a patch of neighbours shows the smoothness.
@@ -52,7 +53,7 @@ class Kernel:
         spread = torch.from_numpy(np.random.default_rng(0).permutation(len(points)))
         patch = (points - points.mean(0)).norm(dim=1).argsort()
         subset = torch.cat([spread[:KERNEL_POINTS], patch[:KERNEL_POINTS]]).unique()
-        seen = values[:, subset].double().T.cov().cpu()
+        seen = torch.atleast_2d(values[:, subset].double().T.cov()).cpu()
         seen = seen + (float(noise) ** 2 + 1e-24 * seen.trace() + 1e-150) * torch.eye(
             len(seen), device="cpu"
         )

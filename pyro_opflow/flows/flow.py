@@ -20,8 +20,6 @@ class Flow(OpFlowTransform):
     :param output: Layers that act on each value alone: a warp, and limits.
     """
 
-    layers: Any
-
     def __init__(
         self,
         shape: Sequence[int],
@@ -32,24 +30,23 @@ class Flow(OpFlowTransform):
         cache_size: int = 0,
     ) -> None:
         super().__init__(shape, [*levels, colour, units, *output], cache_size)
-        self._colour = -2 - len(output)  # Counted from the end, as `whitening` adds to the start.
-        self._first = self._colour - len(levels)
+        self._first, self._depth = 0, len(levels)
 
     @property
     def levels(self) -> list[Coupling]:
-        return list(self.layers)[self._first : self._colour]
+        return list(self.layers)[self._first :][: self._depth]
 
     @property
     def colour(self) -> Colour:
-        return self.layers[self._colour]
+        return self.layers[self._first + self._depth]
 
     @property
     def units(self) -> Rescale:
-        return self.layers[self._colour + 1]
+        return self.layers[self._first + self._depth + 1]
 
     @property
     def output(self) -> list[Layer]:
-        return list(self.layers)[self._colour :][2:]
+        return list(self.layers)[self._first + self._depth + 2 :]
 
     @property
     def parts(self) -> dict[str, Any]:
@@ -59,11 +56,12 @@ class Flow(OpFlowTransform):
     def is_linear(self) -> bool:
         return not (self.levels or self.output)
 
-    def colouring(self, factor: Factor) -> Flow:
+    def colouring(self, factor: Factor) -> OpFlowTransform:
         # Whitening undoes the latent process's colouring, so both are skipped.
-        return Flow(self.shape, **self.parts)
+        return Flow(self.shape, **self.parts) if self._first else super().colouring(factor)
 
     def whitening(self, factor: Factor) -> Flow:
         flow = Flow(self.shape, **self.parts)
         flow.layers.insert(0, Whiten(factor))
+        flow._first = 1
         return flow

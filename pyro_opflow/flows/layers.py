@@ -63,16 +63,17 @@ class Colour(Layer):
 class Whiten(Layer):
     """Undoes `Colour`: turns a latent Gaussian process into white noise."""
 
+    tag = "whiten"
+
     def __init__(self, factor: Factor) -> None:
         super().__init__()
-        self.colour = Colour(factor)
+        self.factor = factor
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.colour.inverse(x)[0]
+        return Colour(self.factor).inverse(x)[0]
 
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        factor = self.colour.factor
-        return self.colour(y), y.shape[-1] // factor.size * factor.log_det()
+        return Colour(self.factor)(y), y.shape[-1] // self.factor.size * self.factor.log_det()
 
 
 class ActNorm(Layer):

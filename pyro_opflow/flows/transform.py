@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from pyro.distributions import constraints
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from pyro_opflow.devices import capacity
 from pyro_opflow.flows.factor import Factor
-from pyro_opflow.flows.layers import Colour, Layer
+from pyro_opflow.flows.layers import Colour, Layer, Whiten
 from pyro_opflow.flows.limits import Confine
 from pyro_opflow.flows.support import Everywhere
 
@@ -32,7 +32,7 @@ class OpFlowTransform(TransformModule):
     def __init__(self, shape: Sequence[int], layers: Iterable[Layer], cache_size: int = 0) -> None:
         super().__init__(cache_size=cache_size)
         self.shape = tuple(shape)
-        self.layers = nn.ModuleList(layers)
+        self.layers: Any = nn.ModuleList(layers)
 
     @property
     def domain(self) -> constraints.Constraint:  # type: ignore[override]
@@ -55,18 +55,21 @@ class OpFlowTransform(TransformModule):
 
     def colouring(self, factor: Factor) -> "OpFlowTransform":
         """The map from white noise, where the latent process has this `factor`."""
-        return OpFlowTransform(self.shape, [Colour(factor), *self.parts["layers"]])
+        return OpFlowTransform(self.shape, [Colour(factor), *self.layers])
 
     def whitening(self, factor: Factor) -> Self:
         """The map from a latent process that has this `factor`."""
-        return self
+        first, *rest = self.layers
+        return (
+            type(self)(self.shape, [Whiten(factor), *rest]) if isinstance(first, Whiten) else self
+        )
 
     def with_cache(self, cache_size: int = 1) -> Self:
         """The same map, which shares these weights."""
         if cache_size == self._cache_size:
             return self
-        new = type(self)(self.shape, **self.parts, cache_size=cache_size)
-        new.layers = self.layers
+        new = object.__new__(type(self))  # `copy.copy` would copy the weights.
+        vars(new).update(vars(self), _cache_size=cache_size, _cached_x_y=(None, None), _inv=None)
         return new
 
     def push(self, x: Tensor) -> Tensor:
@@ -88,7 +91,7 @@ class OpFlowTransform(TransformModule):
         for flat in self._parts(y):
             total = flat.new_zeros(len(flat))
             for layer in reversed(self.layers):
-                flat, log_det = cast(Layer, layer).inverse(flat)
+                flat, log_det = layer.inverse(flat)
                 total = total + log_det
             parts.append(flat)
             totals.append(total)

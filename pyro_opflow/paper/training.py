@@ -63,7 +63,7 @@ def learn_blocks(
     scale = (mean - loc).square().view(examples.channel_count, -1).mean(1)
     scale = (scale.repeat_interleave(examples.grid.size) + examples.scale.square()).sqrt()
     # At a constant, the way back to the data's units squeezes whatever the flow makes.
-    squeeze = (SQUEEZE * examples.noise).clamp(max=1).where(~examples.varies, 1)
+    squeeze = (SQUEEZE * examples.noise).clamp(max=1).where(~examples.atoms.varies, 1)
     loc, scale = mean.lerp(loc, squeeze), scale * squeeze
 
     def standard(values: Tensor) -> Tensor:

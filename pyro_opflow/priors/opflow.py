@@ -63,7 +63,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
             if isinstance(layer, Layer) and not layer.suits(shape):
                 name = type(layer).__name__
                 raise ValueError(f"a {name} is not made for (channels, *grid) = {shape}")
-            if isinstance(layer, Whiten) and layer.colour.factor is not latent.factor:
+            if isinstance(layer, Whiten) and layer.factor is not latent.factor:
                 raise ValueError(
                     "a transform that starts by whitening must whiten this very latent"
                 )
@@ -125,6 +125,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         new._batch_shape = torch.Size(batch_shape)
         return new
 
+    @torch.inference_mode(False)
     def on(self, grid: Grid) -> Self:
         """The prior on another grid of the same domain, with its own exact density.
 

@@ -31,7 +31,7 @@ def compare(flow: Flow, data: Standard) -> FitReport:
     gaussian, plain = Flow(flow.shape, [], flow.colour, flow.units, flow.output), examples
     if len(stated) < len(examples.output):
         values = freed(examples.readings, stated)
-        scale, noise = scale_and_noise(values, examples.grid, examples.varies, examples.dtype)
+        scale, noise = scale_and_noise(values, examples.grid, examples.atoms.varies, examples.dtype)
         plain = replace(examples, values=values, scale=scale, noise=noise, output=stated)
         gaussian = copy.deepcopy(Standard(plain, data).gaussian()).double()
     readings, seen = examples.readings[examples.held_out], examples.seen[examples.held_out]
@@ -39,11 +39,11 @@ def compare(flow: Flow, data: Standard) -> FitReport:
     values = values + examples.scale * examples.noise * torch.randn_like(values)
     functions = nn.Sequential(*flow.output)(values)
 
-    (low, high, mode), margin = examples.atoms, MARGIN * plain.scale * plain.noise
+    (_, low, high, mode), margin = examples.atoms, MARGIN * plain.scale * plain.noise
     low, high = low + margin, high - margin
     inner = [(mode + sign * margin).clamp(low, high).where(~mode.isnan(), high) for sign in (-1, 1)]
     cuts = torch.stack([low, *inner, high])
-    scored = seen & examples.varies
+    scored = seen & examples.atoms.varies
     for own in readings, functions:
         scored &= ((cuts[0] < own) & (own < cuts[1])) | ((cuts[2] < own) & (own < cuts[3]))
     parts = functions.split(1 + VALUES_AT_ONCE // examples.size)

@@ -11,6 +11,7 @@ from torch import Tensor
 from pyro_opflow.data.matching import Channels
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.flows.layers import Layer
+from pyro_opflow.training.atoms import Atoms
 
 
 @dataclass(frozen=True)
@@ -20,9 +21,6 @@ class Examples:
     :ivar readings: ``(function, channels * points)``, in the data's units.
     :ivar values: The same before the `output` layers, which restore a skew, floors and ceilings.
     :ivar seen: A mask of the values that were read.
-    :ivar atoms: Each value's floor and ceiling, or infinity; and another number that readings
-        pile up on, or NaN.
-    :ivar varies: A mask of the values that differ between functions.
     :ivar scale: Of the `values`, with their training `noise`, as `scale_and_noise` gives them.
     :ivar error: The sd of each channel's measurement error.
     :ivar kinds: A number for each function, which dependent ones share.
@@ -37,8 +35,7 @@ class Examples:
     values: Tensor
     output: list[Layer]
     seen: Tensor
-    atoms: Tensor
-    varies: Tensor
+    atoms: Atoms
     scale: Tensor
     noise: Tensor
     error: Tensor

@@ -10,14 +10,12 @@ from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.source import Source
 from pyro_opflow.flows.layers import Layer
 from pyro_opflow.flows.limits import Confine, Limited, Saturate
-from pyro_opflow.training.atoms import atoms_of, constants_of
+from pyro_opflow.training.atoms import Atoms, varying
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.gaps import complete
 from pyro_opflow.training.scaling import scale_and_noise
 from pyro_opflow.training.validation import among, arranged, hold_out
 from pyro_opflow.training.warping import crowded_side, scores_of, warp_for
-
-NO_LIMITS = np.array([-np.inf, np.inf])
 
 
 def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
@@ -26,41 +24,22 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
     order, kinds = arranged(source.observations.nearest, groups)
     observations, held_out = source.observations.select(order), hold_out(kinds)
     grid, known = observations.grid, observations.nearest
-    seen, constants = ~known.isnan(), constants_of(known)
-    varies, counts = (
-        constants.isnan(),
-        (int((~held_out).sum()), int(held_out.sum()), int((~seen.any(0)).sum())),
-    )
-
-    def varying(values: Tensor) -> list[Tensor]:
-        pairs = zip(values.split(grid.size, 1), varies.split(grid.size), strict=True)
-        return [channel if own.all() else channel[:, own] for channel, own in pairs]
-
-    atoms = np.array([atoms_of(channel) for channel in varying(known)])
-    low, high = np.fmax(source.limits[:, 0], atoms[:, 0]), np.fmin(source.limits[:, 1], atoms[:, 1])
-    ends = torch.tensor(
-        np.stack([low, high, atoms[:, 2]]).repeat(grid.size, 1), device=known.device
-    )
+    seen, atoms = ~known.isnan(), Atoms.of(known, source.limits)
+    counts = int((~held_out).sum()), int(held_out.sum()), int((~seen.any(0)).sum())
 
     def completed(own: Observations, noise: Tensor | None, spare: Tensor) -> tuple[Tensor, Tensor]:
         if noise is not None and not noise.any() and own.is_complete:
-            return own.values, noise
+            return atoms.impose(own.values), noise
         copies, noise = complete(own, noise, spare)
-        return copies.flatten(0, 1).clamp(*ends[:2]).where(varies, constants), noise
+        return atoms.impose(copies.flatten(0, 1)), noise
 
     readings, error = completed(observations, source.noise, held_out)
-    copies = len(readings) // len(known)
+    copies, varies = len(readings) // len(known), atoms.varies
     scale, noise = scale_and_noise(readings, grid, varies, dtype)
-
-    # A floor needs a layer of its own, unless it is a stated limit or the warp makes it.
-    shown = np.where((atoms[:, :2] - source.limits) * [1, -1] > 0, atoms[:, :2], NO_LIMITS)
-    for own, channel in zip(shown, varying(readings), strict=True):
-        if warps and np.isfinite(own).any() and (side := crowded_side(channel)):
-            own[(side + 1) // 2] = side * np.inf
-    output = _limited(Saturate, shown, scale * noise / 3) + _limited(
-        Confine, source.limits, scale * noise
-    )
-    values = freed(readings, output)
+    confine = _limited(Confine, source.limits, scale * noise)
+    values = freed(readings, confine)
+    saturate = _limited(Saturate, _shown(values, atoms, source.limits, warps), scale * noise / 3)
+    values, output = freed(values, saturate), saturate + confine
     warp = warp_for(values, grid, varies, dtype) if warps else None
     if warp:
         values = scores_of(warp, values, grid, varies)
@@ -77,7 +56,7 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
             fresh = source.more(most)
             fresh = fresh.select((~among(fresh.nearest, unique)).nonzero()[:, 0])
             spare = hold_out(torch.arange(len(fresh.values), device=known.device))
-            own = freed(completed(fresh, error, spare)[0].where(varies, constants), output)
+            own = freed(completed(fresh, error, spare)[0], output)
             own = scores_of(warp, own, grid, varies) if warp else own
             return own, (~fresh.nearest.isnan()).repeat(len(own) // len(spare), 1)
 
@@ -88,8 +67,7 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
         values=values,
         output=[warp, *output] if warp else [*output],
         seen=seen.repeat(copies, 1),
-        atoms=ends,
-        varies=varies,
+        atoms=atoms,
         scale=scale,
         noise=noise,
         error=error,
@@ -106,6 +84,18 @@ def freed(values: Tensor, output: Sequence[Layer]) -> Tensor:
     for layer in reversed(output):
         values = torch.cat([layer.free(rows.double()) for rows in values.split(256)])
     return values
+
+
+def _shown(values: Tensor, atoms: Atoms, limits: np.ndarray, warps: bool) -> np.ndarray:
+    """The floors and ceilings of `values` that neither a stated limit nor the warp makes."""
+    points, shown = values.shape[1] // len(limits), np.tile([-np.inf, np.inf], (len(limits), 1))
+    ends = torch.stack([atoms.low, atoms.high], 1)[::points].numpy(force=True)
+    unstated = ~np.isclose(ends, limits, rtol=1e-6, atol=0)
+    for number, channel in enumerate(varying(values, atoms.varies, points)):
+        for end in np.flatnonzero(unstated[number]):
+            if not (warps and crowded_side(channel) == 2 * end - 1):
+                shown[number, end] = float(channel.aminmax()[end])
+    return shown
 
 
 def _limited(kind: type[Limited], limits: np.ndarray, softness: Tensor) -> list[Layer]:

@@ -22,12 +22,18 @@ def arranged(values: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
             f"fit needs at least {MIN_EXAMPLES} different examples, not {len(different)}. "
             "The first dimension, or a long table's first index level, counts them"
         )
-    order = kinds.argsort(stable=True)[torch.randperm(len(kinds), device=kinds.device)]
+    order = torch.arange(len(kinds), device=kinds.device)
+    if groups is not None:  # Copies in different groups are told apart by their groups' others.
+        groups = groups.to(kinds)
+        order = groups.bincount(kinds.double().square())[groups].argsort()
+    order = order[kinds[order].argsort(stable=True)][
+        torch.randperm(len(kinds), device=kinds.device)
+    ]
     if groups is None:
         # A function that recurs often, such as a dry day, is no copy: both sides need their share.
         common = (kinds.bincount()[kinds] > max(COMMON * len(kinds), 4))[order]
         return order, kinds[order].where(~common, len(different) + common.cumsum(0))
-    kinds = kinds.new_tensor(pd.factorize(groups.numpy()[order.numpy(force=True)])[0])
+    kinds = kinds.new_tensor(pd.factorize(groups[order].numpy(force=True))[0])
     if (count := int(kinds.max()) + 1) < MIN_GROUPS:
         raise ValueError(f"fit needs at least {MIN_GROUPS} groups, not {count}")
     if (largest := int(kinds.bincount().max())) > len(kinds) / 2:

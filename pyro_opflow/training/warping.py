@@ -12,6 +12,7 @@ from torch.special import ndtr, ndtri
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.flows.warp import SPACING, Warp, knots
+from pyro_opflow.training.atoms import varying
 from pyro_opflow.training.scaling import usable
 
 MIN_FLOOR_SHARE, MIN_SKEW = 0.25, 2.0
@@ -23,12 +24,17 @@ TILE, HALO = 1024, 256
 
 def warp_for(values: Tensor, grid: Grid, varies: Tensor, dtype: torch.dtype) -> Warp | None:
     """The warp from normal scores to `values`, if any channel needs one."""
-    pairs = zip(values.split(grid.size, 1), varies.split(grid.size), strict=True)
-    channels = [(channel[:, own] if own.any() else channel).double() for channel, own in pairs]
-    fits = [_fitted(channel, dtype) if _needs_warp(channel) else None for channel in channels]
+    channels = varying(values, varies, grid.size)
+    fits = [
+        _fitted(c.double(), dtype) if c.numel() and _needs_warp(c.double()) else None
+        for c in channels
+    ]
     if not any(fits):
         return None
-    straight = [(usable(c.std(), c.mean()).expand(len(knots())), c.mean()) for c in channels]
+    straight = []
+    for channel, own in zip(values.split(grid.size, 1), channels, strict=True):
+        sd, middle = torch.std_mean((own if own.numel() else channel).double())
+        straight.append((usable(sd, middle).expand(len(knots())), middle))
     slopes, origins = zip(*(a or b for a, b in zip(fits, straight, strict=True)), strict=True)
     return Warp(torch.stack(slopes), torch.stack(origins)[:, None])
 

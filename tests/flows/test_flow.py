@@ -225,3 +225,24 @@ def test_a_flow_refuses_another_latent_process(learned, gp):
         opflow.OpFlow(gp, learned.transform)
     with pytest.raises(ValueError, match="mean 0 and variance 1"):
         opflow.OpFlow(opflow.MaternGP(gp.grid, 1, 0.5, mean=1), learned.transform)
+
+
+def test_a_fitted_flow_can_be_extended(learned, tmp_path):
+    layers = [*learned.transform.layers, opflow.parts.ActNorm(1)]
+    longer = opflow.OpFlow(learned.base_dist, opflow.OpFlowTransform((12,), layers))
+    longer.save(tmp_path / "prior")
+    appended, u = learned.freeze(), learned.sample((5,))
+    appended.transform.layers.append(layers[-1])
+    for prior in longer.to(torch.float64), opflow.load(tmp_path / "prior"), appended:
+        torch.testing.assert_close(
+            prior.log_prob(u).float(), learned.log_prob(u), atol=1e-3, rtol=0
+        )
+
+
+def test_the_residual_follows_the_weights_and_reading_it_changes_nothing(learned):
+    prior = learned.freeze()
+    prior.transform.levels[0].conditioner.weight += 0.3
+    before = dict(vars(prior))
+    changed = prior.residual([2.5]).stddev
+    assert all(vars(prior)[name] is value for name, value in before.items())
+    assert changed == prior.freeze().residual([2.5]).stddev != learned.residual([2.5]).stddev

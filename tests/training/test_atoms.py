@@ -85,3 +85,54 @@ def test_the_report_scores_clipped_noise_by_its_truncated_density():
     report, share = opflow.fit(data, **QUIET).report, 0.48
     assert report.flow == pytest.approx(4 * share * -np.log(np.pi * np.e / 2) / 2, abs=0.2)
     assert report.gain > 0
+
+
+@pytest.mark.parametrize("floor", [0.1, 0.101, 0.3])
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_floor_just_inside_a_limit(floor, dtype):
+    data = (SMOOTH + 1.2).clip(floor).astype(dtype)
+    draws = opflow.fit(data, limits=(0.1, None), **QUIET).sample((4000,))
+    shares = [0.05, 0.25, 0.5, 0.99]
+    np.testing.assert_allclose(np.quantile(draws, shares), np.quantile(data, shares), atol=0.2)
+
+
+@pytest.mark.parametrize("data", [(SMOOTH + 1).clip(0), rain(600)])
+def test_one_reading_beyond_a_floor_leaves_it_a_floor(data):
+    odd = data.copy()
+    odd[np.unravel_index(data.argmin(), data.shape)] = -0.001
+    first, second = (opflow.fit(own, **QUIET).sample((4000,)) for own in (data, odd))
+    assert second.min() > -0.06
+    assert (second < 0.05).double().mean() == pytest.approx(
+        (first < 0.05).double().mean(), abs=0.04
+    )
+
+
+@pytest.mark.parametrize("data", [SMOOTH, rain(600)])
+def test_a_constant_channel_has_a_little_spread(data):
+    prior = opflow.fit(np.stack([data, 0 * data + 0.1], 1), HOURS, **QUIET)
+    assert 0 < prior.residual([0.5]).stddev[1] < 1e-3
+    assert prior.log_prob([data[0], 0 * data[0] + 0.1]).isfinite()
+
+
+def test_rain_at_a_single_point():
+    data = rain(600) * (HOURS.coords[0] == 3)
+    draws = opflow.fit(data, **QUIET).sample((4000,))
+    assert (draws[:, 3] > 0.05).double().mean() == pytest.approx(
+        (data[:, 3] > 0.05).mean(), abs=0.06
+    )
+
+
+@pytest.mark.parametrize("data", [SMOOTH, rain(600)])
+def test_constants_stay_constant_on_a_finer_grid(data):
+    data = data * (HOURS.coords[0] > 3)
+    prior = opflow.fit(data, **QUIET)
+    with torch.inference_mode():
+        draws = prior.on(opflow.Grid(23)).sample((2000,))
+    assert draws[:, :7].abs().max() < 0.01 and draws.std(0).max() < 1.5 * data.std(0).max()
+
+
+def test_the_order_of_dry_days_in_groups_changes_nothing():
+    data, weeks = rain(200) * (np.arange(200) % 5 > 0)[:, None], np.arange(200) // 7
+    turn = np.random.default_rng(0).permutation(200)
+    mixed = opflow.fit(data[turn], groups=weeks[turn], **QUIET)
+    assert mixed.report == opflow.fit(data, groups=weeks, **QUIET).report
