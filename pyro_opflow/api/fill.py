@@ -38,7 +38,8 @@ def fill(
         function. A list of these gives a list of copies, from one run of the sampler.
     :param noise: The readings' standard deviation, as for `impute`.
     """
-    wanted = list(value) if isinstance(value, list | tuple) else [value]
+    several = isinstance(value, list | tuple | np.ndarray)
+    wanted = list(value) if several else [value]
     for own in wanted:
         if own not in ("mean", "draw") and not (isinstance(own, Real) and 0 < float(own) < 1):
             raise ValueError(
@@ -60,7 +61,7 @@ def fill(
                     values[:, cells] = _summaries(_read(prior, own, draws), wanted)
             warn_of_failures(observations.labels, torch.cat(failed), "`impute` marks them all")
     copies = [filled(data, prior.grid, own) for own in values]
-    return copies if isinstance(value, list | tuple) else copies[0]
+    return copies if several else copies[0]
 
 
 def _read(prior: FunctionPrior, gaps: Readings, draws: Tensor) -> Tensor:

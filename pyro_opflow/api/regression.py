@@ -58,7 +58,7 @@ class Regression:
         self.stencil = stencil._replace(weights=stencil.weights.to(prior.dtype))
         self.y, self.noise = self.readings.values.to(prior.dtype), None
         if noise is not None:
-            self.noise = read_noise(noise, ~values.isnan(), channels, rows).to(self.y)
+            self.noise = read_noise(x, noise, ~values.isnan(), channels, rows).to(self.y)
         correlated = correlation is not None or stencil.off_grid.any()
         self.detail: Any = prior.detail if correlated or noise is None else None
         self.noise_prior: Any = self._noise_prior() if noise is None else None

@@ -27,6 +27,13 @@ def read_functions(
     """On a prior's `grid` and `channels`; or if it `learns`, on those that the data bring."""
     if grid is not None and not isinstance(grid, Grid):
         raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
+    if grid and isinstance(data, pd.Series | pd.DataFrame):
+        names = [*data.index.names, data.columns.name if data.ndim == 2 else None]
+        if (first := names[0]) in grid.names and first not in names[1:]:
+            raise ValueError(
+                f"a table's first index level names its functions, but {first!r} is an axis: "
+                "transpose the table, or swap its levels"
+            )
     if is_pairs(data):
         return from_pairs(data, channels).observations(grid)
     if is_long(data, grid):
@@ -77,14 +84,14 @@ def group_numbers(groups: Any, data: Any, labels: pd.Index) -> Tensor:
         raise TypeError(
             f"groups needs a label for each example, such as table[{groups!r}], not a name"
         )
+    groups = groups.squeeze(axis=1) if isinstance(groups, pd.DataFrame) else groups
     groups = pd.Series(groups) if isinstance(groups, Mapping) else groups
     own = row_labels(groups)
     groups = pd.Series(groups.values.tolist() if own is not None else _listed(groups))
     if is_long(data):
         groups, own = _by_function(groups, own, data.index, labels)
-    elif not isinstance(data, pd.DataFrame) and is_default(labels) and own is not None:
-        # Bare examples have only their positions for labels.
-        own = own if own.dtype.kind in "iu" and set(own) == set(labels) else None
+    elif not isinstance(data, pd.DataFrame) and is_default(labels):
+        own = None  # Bare examples have no labels to match.
     groups = groups.iloc[rows_for(own, labels, "groups", "the examples")]
     if len(groups) != len(labels):
         raise ValueError(
@@ -97,13 +104,13 @@ def _by_function(
     groups: pd.Series, own: pd.Index | None, rows: pd.Index, labels: pd.Index
 ) -> tuple[pd.Series, pd.Index]:
     """A long table's groups may come for each row or for each function."""
-    listed = rows.get_level_values(0)
-    if own is not None and (own.nlevels > 1 or not is_default(own) or len(own) != len(rows)):
-        bare = is_default(own) and not labels.isin(own).all()
-        listed = None if bare else own.get_level_values(0)
-    elif len(groups) != len(rows):
-        listed = None
-    if listed is None:
+    if own is not None and own.nlevels > 1:
+        listed = own.get_level_values(0)
+    elif len(groups) == len(rows) != len(labels) and (own is None or own.is_unique):
+        listed = rows.get_level_values(0)
+    elif own is not None and (not is_default(own) or labels.isin(own).all()):
+        listed = own
+    else:
         if not rows.get_level_values(0).dropna().unique().equals(labels):
             raise ValueError(
                 "the table does not list its functions in sorted order, so bare groups may be in "
@@ -118,7 +125,10 @@ def _by_function(
 
 def _by_channel(entries: Any, channels: Channels, what: str) -> Any:
     if isinstance(entries, xr.DataArray) and entries.indexes:
-        entries = entries.to_series()
+        entries = entries.to_pandas()
+    if isinstance(entries, pd.DataFrame):
+        entries = entries if entries.columns.isin(channels or ()).any() else entries.T
+        entries = {name: column.squeeze() for name, column in entries.items()}
     named = is_named(entries) or isinstance(entries, Mapping)
     return by_name(entries, channels, what, "channels") if named else entries
 

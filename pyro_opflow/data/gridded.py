@@ -12,7 +12,7 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
-from pyro_opflow.data.labelled import CONTAINERS, Dim, Labelled, placed, wide
+from pyro_opflow.data.labelled import CONTAINERS, Dim, Labelled, joined, placed, wide
 from pyro_opflow.data.matching import (
     Channels,
     alias_for,
@@ -20,17 +20,14 @@ from pyro_opflow.data.matching import (
     by_name,
     channel_dim,
     channels_from,
-    check_distinct,
     in_channels,
     on_axis,
+    own_axis,
 )
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.domains.coordinates import (
-    DURATION,
-    NUMBER,
     as_coordinates,
     is_text,
-    kind_of,
     numbered,
 )
 from pyro_opflow.domains.grid import Grid
@@ -48,7 +45,7 @@ def on_grid(data: Any, grid: Grid, channels: Channels, what: str, partial: bool 
         ]
         parts = [part[(None,) * (grid.ndim - part.ndim)].to(parts[0].device) for part in parts]
         return torch.stack(torch.broadcast_tensors(*parts), -grid.ndim - 1)
-    if not isinstance(data, CONTAINERS):
+    if not isinstance(data := joined(data), CONTAINERS):
         return as_floats(data, what)
     own = Labelled.of(_unstacked(data, grid, channels), what)
     channel = channel_dim(own, channels)
@@ -57,8 +54,9 @@ def on_grid(data: Any, grid: Grid, channels: Channels, what: str, partial: bool 
     if not (partial and (not rest or any(dim is not None for dim in axes))):
         axes = list(_axes(own, rest, grid))
     event = [channel, *axes] if channels else axes
-    if channels and channel is None and not partial:
-        event[0] = next((dim for dim in reversed(rest) if dim not in axes), None)
+    spare = [dim for dim in rest if dim not in axes]
+    if channels and channel is None and spare:
+        event[0] = None if partial and own.values.shape[spare[-1]] != len(channels) else spare[-1]
     values, dims = own.values, own.dims
     for place, dim in enumerate(event):
         if dim is None:
@@ -71,7 +69,7 @@ def on_grid(data: Any, grid: Grid, channels: Channels, what: str, partial: bool 
 
 def read_gridded(data: Any, grid: Grid | None, channels: Channels, learns: bool) -> Observations:
     """Many functions. If it `learns`, their labels complete the grid, or make one."""
-    is_table = isinstance(data, pd.DataFrame)
+    is_table = isinstance(data := joined(data), pd.DataFrame)
     own = Labelled.of(wide(data) if is_table else data, "data")
     shape = tuple(own.values.shape)
     if len(shape) < 2:
@@ -83,7 +81,7 @@ def read_gridded(data: Any, grid: Grid | None, channels: Channels, learns: bool)
         grid = _own_grid([own.dims[dim] for dim in axes], [shape[dim] for dim in axes])
     elif len(rest) <= grid.ndim:
         axes = []
-    elif None in (axes := _named_axes(own, rest, grid)) or (is_table and axes == [0]):  # type: ignore[assignment]
+    elif None in (axes := _named_axes(own, rest, grid)):  # type: ignore[assignment]
         axes = _axes(own, _telling(own, rest, grid.ndim + 1)[1:], grid)
     if learns and axes:
         grid = grid.aliased([alias_for(own.dims[dim], grid, i) for i, dim in enumerate(axes)])
@@ -185,27 +183,8 @@ def _own_axes(data: Labelled, rest: list[int], channel: int | None, is_table: bo
 
 def _own_grid(dims: list[Dim], sizes: list[int]) -> Grid:
     axes = [
-        np.linspace(0, 1, n) if d.labels is None else _own_axis(*d)
+        np.linspace(0, 1, n) if d.labels is None else own_axis(d)
         for d, n in zip(dims, sizes, strict=True)
     ]
     names = [str(dim.name) for dim in dims]
     return Grid.from_coords(*axes, names=None if any(dim.name is None for dim in dims) else names)
-
-
-def _own_axis(name: Any, labels: Any) -> pd.Index:
-    """In order, unless that would join the wrong ends of a day or of the globe."""
-    axis = numbered(as_coordinates(labels))
-    check_distinct(axis, labels)
-    if axis.is_monotonic_decreasing:
-        return axis
-    if (falls := axis[1:] < axis[:-1]).sum() == 1:
-        spelled = kind_of(axis) == DURATION and labels.dtype.kind != "m"
-        if spelled and axis[-1] <= axis[0]:
-            raise ValueError(
-                f"the columns run from {labels[0]} to {labels[-1]}. If they pass midnight, go on "
-                "with 24:00 and 25:00; if not, put them in order"
-            )
-        longitudes = str(name).lower().startswith("lon") and kind_of(axis) == NUMBER
-        if longitudes and np.diff(axis)[falls] < -180:
-            raise ValueError(f"{name!r} wraps around: add 360 to the longitudes after the jump")
-    return axis.sort_values()

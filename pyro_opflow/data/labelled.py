@@ -35,7 +35,7 @@ class Labelled(NamedTuple):
     @classmethod
     def of(cls, data: Any, what: str) -> Labelled:
         """A `Dataset`'s variables lie along a first dimension, named "channel"."""
-        if isinstance(data, xr.Dataset):
+        if isinstance(data := joined(data), xr.Dataset):
             dims = {name: variable.dims for name, variable in data.data_vars.items()}
             if len(set(map(frozenset, dims.values()))) != 1:
                 raise ValueError(
@@ -60,6 +60,18 @@ class Labelled(NamedTuple):
         spare = [dim for dim in range(len(self.dims)) if dim not in dims]
         values = self.values.permute([*spare, *dims])[(0,) * len(spare)]
         return Labelled(values, [self.dims[dim] for dim in dims])
+
+
+def joined(data: Any) -> Any:
+    """A list of labelled functions as one container. Others pass as they are."""
+    if isinstance(data, list | tuple) and data:
+        if all(isinstance(item, xr.DataArray | xr.Dataset) and item.indexes for item in data):
+            return xr.concat(data, "function", coords="minimal", compat="override", join="outer")
+        if all(isinstance(item, pd.Series) for item in data) and any(map(is_named, data)):
+            names = [item.name for item in data]
+            table = pd.concat(data, axis=1, ignore_index=True).T
+            return table if None in names else table.set_axis(pd.Index(names, tupleize_cols=False))
+    return data
 
 
 def is_default(index: pd.Index) -> bool:
@@ -103,14 +115,19 @@ def extras(table: pd.DataFrame) -> tuple[np.ndarray, np.ndarray]:
     if len(notes) and notes.all():
         raise ValueError("no column of the table holds numbers")
     few = (named & ~notes).sum() < (~notes).sum() / 2
-    unnamed = np.array([str(label).startswith("Unnamed: ") for label in labels], bool)
-    blanks = named & (few | unnamed) & table.isna().all().to_numpy()
+    blanks = (named & few & table.isna().all().to_numpy()) | padding(table)
     if few and (strays := named & ~notes & ~blanks).any():
         raise ValueError(
             f"column {labels[strays][0]!r} holds numbers, but its label is no coordinate like the "
             "others': drop it, or make it the index"
         )
     return notes, blanks
+
+
+def padding(table: pd.DataFrame) -> np.ndarray:
+    """A mask of the empty columns that `read_csv` makes of trailing commas."""
+    unnamed = np.array([str(label).startswith("Unnamed: ") for label in table.columns], bool)
+    return unnamed & table.isna().all().to_numpy()
 
 
 def named_among(labels: pd.Index) -> np.ndarray:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyro_opflow.data.labelled import Dim, Labelled, is_default, placed
 from pyro_opflow.domains.coordinates import (
+    DURATION,
     NUMBER,
     TEXT,
     as_coordinates,
@@ -32,10 +33,11 @@ def on_axis(labels: pd.Index, grid: Grid, axis: int) -> np.ndarray:
     """The position of each label: among those that `fit` saw, or else among the coordinates."""
     own, points, alias = as_coordinates(labels), grid.index(axis), grid.aliases[axis]
     check_distinct(own, labels)
-    for wanted, known in (own, alias), (numbered(own), points):
+    # A prior that knows its columns' names takes no others for their numbers.
+    order = own if alias is not None and is_text(alias) else numbered(own)
+    for wanted, known in (own, alias), (order, points):
         if known is not None and (places := _find(wanted, known)) is not None:
             return places
-    order = numbered(own)
     in_turn = kind_of(order) != TEXT and order.is_monotonic_increasing
     if alias is None and _is_unit(points) and in_turn and len(own) == len(points):
         return np.arange(len(own))  # The grid says no more than how many points there are.
@@ -43,6 +45,26 @@ def on_axis(labels: pd.Index, grid: Grid, axis: int) -> np.ndarray:
         f"the data's labels {brief(labels)} are on other points than the grid's, "
         f"{brief(points if alias is None else alias)}. To go by position, pass bare values"
     )
+
+
+def own_axis(dim: Dim) -> pd.Index:
+    """Its labels in order, unless that would join the wrong ends of a day or of the globe."""
+    labels: Any = dim.labels
+    axis = numbered(as_coordinates(labels))
+    check_distinct(axis, labels)
+    if axis.is_monotonic_decreasing and (dim.name or set(axis) != set(range(len(axis)))):
+        return axis
+    if (falls := axis[1:] < axis[:-1]).sum() == 1:
+        spelled = kind_of(axis) == DURATION and labels.dtype.kind != "m"
+        if spelled and axis[-1] <= axis[0]:
+            raise ValueError(
+                f"the columns run from {labels[0]} to {labels[-1]}. If they pass midnight, go on "
+                "with 24:00 and 25:00; if not, put them in order"
+            )
+        longitudes = str(dim.name).lower().startswith("lon") and kind_of(axis) == NUMBER
+        if longitudes and np.diff(axis)[falls] < -180:
+            raise ValueError(f"{dim.name!r} wraps around: add 360 to the longitudes after the jump")
+    return axis.sort_values()
 
 
 def alias_for(dim: Dim, grid: Grid, axis: int) -> pd.Index | None:
@@ -57,7 +79,8 @@ def alias_for(dim: Dim, grid: Grid, axis: int) -> pd.Index | None:
             check_calendar(own)
             return own
         if kind_of(own) != kind_of(points) or (_is_unit(points) and _find(own, points) is None):
-            return own[order.argsort()[:: 1 if points.is_monotonic_increasing else -1]]
+            turns = order.get_indexer(own_axis(dim).sort_values())
+            return own[turns[:: 1 if points.is_monotonic_increasing else -1]]
     remembers_name = dim.name and grid.ndim > 1 and not grid.is_named and alias is None
     return points.rename(dim.name) if remembers_name else alias
 
@@ -138,6 +161,8 @@ def _find(own: pd.Index, known: pd.Index) -> np.ndarray | None:
     if kind_of(own) != kind_of(known) or own.hasnans:
         return None
     if is_text(known):
+        if known.str.lower().is_unique and own.str.lower().is_unique:
+            known, own = known.str.lower(), own.str.lower()
         places = known.get_indexer(own)
         return places if (places >= 0).all() else None
     ours, theirs = as_numbers(own, known[0]), as_numbers(known, known[0])

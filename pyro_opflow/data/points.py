@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
 from pyro_opflow.data.labelled import is_named
-from pyro_opflow.data.matching import brief, by_name
+from pyro_opflow.data.matching import brief, by_name, rows_for
 from pyro_opflow.domains.coordinates import DURATION, NUMBER, as_coordinates, as_numbers, kind_of
 from pyro_opflow.domains.grid import Grid
 
@@ -61,6 +61,8 @@ def row_labels(x: Any) -> pd.Index | None:
 
 def lengths(grid: Grid, lengthscale: Any) -> Any:
     """A length scale with its durations in seconds. One for each axis comes as a list."""
+    if isinstance(lengthscale, xr.DataArray) and lengthscale.indexes:
+        lengthscale = lengthscale.to_series()
     if isinstance(lengthscale, Mapping) or is_named(lengthscale):
         lengthscale = by_name(lengthscale, grid.names, "lengthscale", "axes")
     listed = isinstance(lengthscale, list | tuple)
@@ -78,6 +80,14 @@ def with_units(grid: Grid, numbers: list[float]) -> list[Any]:
 
 
 def _columns(grid: Grid, x: Any) -> list[Any]:
+    if isinstance(x, xr.DataArray) and x.ndim == 2:
+        x = x.to_pandas()
+    if isinstance(x, dict):
+        rows = row_labels(x)
+        x = {
+            n: own.iloc[rows_for(own.index, rows, n, "x")] if isinstance(own, pd.Series) else own
+            for n, own in x.items()
+        }
     if isinstance(x, pd.DataFrame | Mapping):
         aliases = [getattr(alias, "name", None) for alias in grid.aliases]
         for names in grid.names, aliases:
@@ -141,4 +151,5 @@ def _seconds(duration: Any, what: str) -> float:
     spelled = isinstance(duration, str) and np.isnan(pd.to_numeric(duration, errors="coerce"))
     if not spelled and not isinstance(duration, timedelta | np.timedelta64):
         raise ValueError(f"{what} must be a duration, such as '3h'; got {duration!r}")
-    return pd.Timedelta(duration) / pd.Timedelta(1, "s")
+    clock = as_coordinates([duration])
+    return pd.Timedelta(clock[0] if kind_of(clock) == DURATION else duration) / pd.Timedelta(1, "s")

@@ -33,7 +33,7 @@ def read_values(
     if row_labels(x) is not None:
         rows = row_labels(x)
     elif rows is None and own is not None and not is_default(own):
-        _check_order(x, own)
+        _check_order(x, own, what)
     if own is not None:
         values = values[..., rows_for(own, rows, what, "the points")]
     names = data.dims[0].labels if has_channels else None
@@ -56,9 +56,11 @@ def listed(grid: Grid, columns: list[Tensor], y: Tensor) -> tuple[Readings, Tens
     return Readings(stencil, y[seen]), channel, row
 
 
-def read_noise(noise: Any, seen: Tensor, channels: Channels, rows: pd.Index | None) -> Tensor:
+def read_noise(
+    x: Any, noise: Any, seen: Tensor, channels: Channels, rows: pd.Index | None
+) -> Tensor:
     """An sd for each reading that is `seen`, a ``(channel, row)`` mask."""
-    sd = read_values(None, noise, channels, "noise", rows)[0].to(seen.device)
+    sd = read_values(x, noise, channels, "noise", rows)[0].to(seen.device)
     if sd.ndim == 1 and 1 < len(sd) == seen.shape[0] == seen.shape[1] and row_labels(noise) is None:
         raise ValueError(
             "noise may be per channel or per reading: shape it (channels, 1) or (1, m)"
@@ -113,7 +115,7 @@ def _rows_last(y: Any, channels: Channels, what: str) -> tuple[Labelled, bool, p
     return data, channel is not None, rows
 
 
-def _check_order(x: Any, labels: pd.Index) -> None:
+def _check_order(x: Any, labels: pd.Index, what: str) -> None:
     """Bare points pair with `y` by position, unless it is labelled by the same in another order."""
     if (
         isinstance(x, list | np.ndarray | pd.Index | Tensor)
@@ -124,5 +126,5 @@ def _check_order(x: Any, labels: pd.Index) -> None:
         counts = labels.name is None and set(own) == set(range(len(own)))
         if not counts and set(points) == set(own) and not points.equals(own):
             raise ValueError(
-                "x and y have the same labels in different orders: reindex y, or pass y.values"
+                f"x and {what} have the same labels in different orders: reindex, or pass values"
             )

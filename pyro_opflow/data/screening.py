@@ -140,8 +140,10 @@ def _odd_value(
         if not len(rest) or value == 0:
             continue
         gap, span = value - edge, edge - rest[-1]
-        spread = edge - outer[count : count + NEIGHBOURS + 1][-1]
-        if _is_code(sign * value, sign < 0 and edge <= 0) and gap > APART * spread:
+        steps, positive = -np.diff(outer[count : count + NEIGHBOURS + 1]), sign < 0 and edge <= 0
+        # Below readings that are never negative, a code need only stand clear of their steps.
+        spread = steps.sum() / (max(len(steps), 1) if positive else 1)
+        if _is_code(sign * value, positive) and gap > APART * spread:
             return sign * float(outer[0])
         # Any other number must also be beyond what the weight of the tails could explain.
         core = np.ptp(np.quantile(rest, [0.05, 0.95]))

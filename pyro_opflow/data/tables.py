@@ -11,12 +11,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.data.labelled import CONTAINERS, Labelled, named_among
+from pyro_opflow.data.labelled import CONTAINERS, Labelled, named_among, padding
 from pyro_opflow.data.matching import Channels, brief, channels_from, in_channels
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.points import locate
 from pyro_opflow.data.readings import listed, read_values
-from pyro_opflow.domains.coordinates import as_coordinates, as_numbers, is_text
+from pyro_opflow.domains.coordinates import as_coordinates, as_numbers, is_text, numbered
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.sizes import MAX_DENSE
 
@@ -25,6 +25,7 @@ from pyro_opflow.domains.sizes import MAX_DENSE
 FILLING, MOST_POINTS, EVEN_POINTS = 5, (128, 32, 12), (64, 24, 10)
 RARE = 10  # A point is rare if the typical reading's point is read this many times as often.
 STRAY_SHARE = 0.02
+FAR = 10  # A stray point may not stretch an axis this many times.
 
 
 class Table(NamedTuple):
@@ -57,6 +58,8 @@ def is_long(data: Any, grid: Grid | None = None) -> bool:
         return True
     alias = grid and grid.aliases[0]
     known = alias is not None and data.columns.isin(alias).any()
+    if grid and grid.shape == data.shape[1:] and data.index.names[-1] != grid.names[0]:
+        known = known or not is_text(numbered(as_coordinates(data.columns)))
     return not known and named_among(data.columns).mean() > 0.5
 
 
@@ -71,7 +74,7 @@ def is_pairs(data: Any) -> bool:
 
 
 def from_long(data: pd.Series | pd.DataFrame, channels: Channels) -> Table:
-    table = data.to_frame() if isinstance(data, pd.Series) else data
+    table = data.to_frame() if isinstance(data, pd.Series) else data.loc[:, ~padding(data)]
     function, labels = pd.factorize(table.index.get_level_values(0), sort=True)
     y = Labelled.of(table, "data").values.double().T
     if channels and (len(y) > 1 or len(channels) > 1):
@@ -134,6 +137,13 @@ def _implied_axis(column: pd.Index) -> pd.Index:
     rounding = np.minimum(2**-22 * np.abs(numbers[1:]) + 1e-15 * extent, 1e-3 * extent / len(tally))
     starts = np.flatnonzero(np.r_[True, np.diff(numbers) > rounding])
     numbers, counts = numbers[starts], np.add.reduceat(tally.to_numpy(), starts)
+    for end, rest in (0, numbers[1:]), (-1, numbers[:-1]):
+        far = len(rest) > 2 and numbers[-1] - numbers[0] > FAR * np.ptp(rest)
+        if far and counts[end] < STRAY_SHARE * counts.sum():
+            raise ValueError(
+                f"a few readings lie at {tally.index[end]}, far from all the other points: drop "
+                "those rows, or pass grid="
+            )
     kept = RARE * counts > np.median(np.repeat(counts, counts))
     if kept.sum() > 1:
         steps = (numbers - numbers[kept][0]) / np.median(np.diff(numbers[kept]))

@@ -10,7 +10,7 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
-from pyro_opflow.data.labelled import extras
+from pyro_opflow.data.labelled import extras, joined, padding
 from pyro_opflow.data.tables import is_long, is_pairs
 from pyro_opflow.domains.grid import Grid
 
@@ -57,6 +57,8 @@ def _edited(data: Any, grid: Grid, edit: Edit, keeps: bool = False) -> Any:
             return cells.assign({name: block(own) for name, own in cells.data_vars.items()})
         if isinstance(cells, Mapping):
             return {name: block(own) for name, own in cells.items()}
+        if joined(cells) is not cells:
+            return type(cells)(map(block, cells))
         if isinstance(cells, pd.DataFrame):
             table = cells.copy()
             for i in range(table.shape[1]) if columns is None else np.flatnonzero(columns):
@@ -85,6 +87,6 @@ def _edited(data: Any, grid: Grid, edit: Edit, keeps: bool = False) -> Any:
     # A blank line names no function and no point, so it has no gaps.
     unnamed = data.index.to_frame(index=False).isna().to_numpy()
     if is_long(data, grid) or isinstance(data, pd.Series):
-        return block(data, ~unnamed.any(1))
+        return block(data, ~unnamed.any(1), ~padding(pd.DataFrame(data)))
     blank = unnamed.all(1) & data.isna().all(axis=1).to_numpy()
     return block(data, ~blank, ~np.logical_or(*extras(data)))

@@ -1,12 +1,10 @@
 """Labels as numbers, durations or dates, however they are spelled."""
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 from torch import Tensor
 
 NUMBER, DURATION, DATE, ZONED, TEXT = (
@@ -75,7 +73,10 @@ def as_numbers(coordinates: pd.Index, origin: Any) -> np.ndarray:
     """Times become seconds from `origin`."""
     if kind_of(coordinates) == NUMBER:
         return np.array(coordinates)
-    return np.array((coordinates - origin) / pd.Timedelta(1, "s"))
+    try:
+        return np.array((coordinates - origin) / pd.Timedelta(1, "s"))
+    except OverflowError:
+        raise ValueError("times may span 292 years at most: give the years as numbers") from None
 
 
 def _parsed(distinct: pd.Index) -> pd.Index:
@@ -117,22 +118,19 @@ def _numbers(text: pd.Index) -> pd.Index | None:
 
 
 def _dates(text: pd.Index) -> pd.Index | None:
-    zoned = bool(text.str.contains(r":\d\d(?:\.\d+)? ?(?:Z|UTC|[+-][\d:]+)$").all())
-    layouts, found = {"ISO8601"}, []
-    if not text.str.match(r"\d{4}-\d\d").all():
-        # A two-digit year leaves open which number is the year.
-        if not text.str.contains(r"\d{4}").all():
-            return None
-        text = text.str.replace("[A-Z]{3,}", lambda word: word[0].title(), regex=True)
-        with warnings.catch_warnings(action="ignore"):  # Of a day that cannot come first.
-            orders = {False, not text[0][:4].isdigit()}
-            layouts = {guess_datetime_format(text[0], dayfirst=first) for first in orders}
-    for layout in filter(None, layouts):
-        with suppress(ValueError):
-            found.append(pd.to_datetime(text, format=layout, utc=zoned))
-    if len(found) > 1 and not found[0].equals(found[1]):
+    """A year needs its four digits, or any of the numbers might be the year."""
+    fields = text.str.extract(r"^(\d\d?)[-/.](\d\d?)[-/.]\d{4}").astype(float)
+    worded = text.str.contains(MONTHS.upper().replace(" ", "|")) & text.str.contains(r"\d{4}")
+    if not (fields[0].notna().to_numpy() | worded | text.str.match(r"\d{4}[-/.]\d\d?\b")).all():
+        return None
+    day_first, month_first = (fields > 12).any()
+    if day_first == month_first and (unsure := (fields[0] - fields[1]).abs() > 0).any():
         raise ValueError(
-            f"dates such as {text[found[0] != found[1]][0]!r} may have the day or the month first: "
-            "convert them with pd.to_datetime"
+            f"dates such as {text[unsure][0]!r} may have the day or the month first: convert them "
+            "with pd.to_datetime"
         )
-    return found[0] if found else None
+    zoned = bool(text.str.contains(r":\d\d(?:\.\d+)? ?(?:Z|UTC|[+-][\d:]+)$").all())
+    for layout in "ISO8601", "mixed":
+        with suppress(ValueError):
+            return pd.to_datetime(text, format=layout, dayfirst=day_first, utc=zoned)
+    return None

@@ -254,6 +254,8 @@ def test_a_gaussian_process_matches_its_labelled_arguments():
     )
     assert prior.lengthscale.tolist() == [9, 2] and prior.variance[:, 0, 0].tolist() == [9, 4]
     assert prior.mean[:, :, 1].tolist() == [[1, 1, 1], [10, 20, 30]]
+    listed = opflow.MaternGP(grid, 9, 1.5, mean=[field, -field[::-1]], channels=2)
+    np.testing.assert_array_equal(listed.mean, [field, -field])
 
 
 def test_groups_follow_their_examples_however_they_are_given():
@@ -266,6 +268,9 @@ def test_groups_follow_their_examples_however_they_are_given():
         (wide.stack().to_xarray(), named.to_xarray()),
         (long, named.to_dict()),
         (long, np.repeat(family, 12)),
+        (long[::-1], pd.Series(np.repeat(family, 12))[::-1]),
+        (wide.values, named),
+        (wide, named.to_frame()),
         (long, pd.Series(np.repeat(family, 12), long.index)[::-1]),
         (long.sort_index(), named.sort_index().values),
     ]:
@@ -310,3 +315,45 @@ def test_names_that_a_result_cannot_hold_are_changed(names, tmp_path):
     ):
         result.to_netcdf(tmp_path / "result.nc")
         assert float(result.posterior["u"][..., 0].mean()) == pytest.approx(1, abs=0.01)
+
+
+def test_a_list_of_labelled_functions_is_matched_one_by_one(gp):
+    rows = [row[::-1] if number % 2 else row for number, row in TABLE.iterrows()]
+    for data in rows, [ARRAY[0], ARRAY[1, ::-1], ARRAY[2]]:
+        np.testing.assert_array_equal(gp.at(data, AXIS), VALUES)
+    rows = [row.mask(row.index == "3") / 36 for row in rows]
+    for row, filled in zip(rows, opflow.fill(gp, rows, noise=0.01, **QUIET), strict=True):
+        assert filled.index.equals(row.index) and row["2"] < filled["3"] < row["4"]
+
+
+def test_points_lengths_and_noise_by_name_in_any_container():
+    grid = opflow.Grid((2, 2), names=["lat", "lon"])
+    prior = opflow.MaternGP(grid, xr.DataArray([1, 2], {"axis": ["lon", "lat"]}), 0.5)
+    assert prior.lengthscale.tolist() == [2, 1]
+    table = pd.DataFrame({"lon": [1, 0], "lat": [0, 1]}, ["p", "q"])
+    for x in {"lat": table.lat, "lon": table.lon[::-1]}, xr.DataArray(table):
+        assert prior.at([[0, 1], [2, 3]], x).tolist() == [1, 2]
+    prior = opflow.MaternGP(HOURS, 4.0, 1.5, channels=["a", "b"])
+    noise = pd.DataFrame({"b": [2.0], "a": [1.0]})
+    for own in noise, noise.T:
+        result = opflow.impute(prior, np.zeros((1, 2, 12)), noise=own, **QUIET)
+        assert result.constant_data["noise"].values.tolist() == [1, 2]
+
+
+def test_tables_that_their_labels_contradict_are_refused(gp):
+    square = pd.DataFrame(regimes(12), columns=pd.Index(AXIS, name="hour")).rename_axis("id")
+    named = opflow.fit(square.set_axis([f"temp_{i}" for i in range(12)], axis=1), **QUIET)
+    clock = pd.DataFrame(regimes(20)[:, :4], columns=["06:00", "12:00", "18:00", "00:00"])
+    for cause, call in [
+        ("'hour' is an axis", lambda: opflow.fill(gp, square.T)),
+        ("'hour' is an axis", lambda: opflow.fill(gp, square.stack().swaplevel())),
+        ("other points", lambda: named.log_prob(TABLE.add_prefix("rain_"))),
+        ("pass midnight", lambda: opflow.fit(clock, opflow.Grid(4, [(6, 24)]))),
+        (
+            "x and noise have",
+            lambda: opflow.regress(gp, [3, 1], [0, 0], noise=pd.Series({1: 1, 3: 2})),
+        ),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            call()
+    torch.testing.assert_close(named.log_prob(TABLE.add_prefix("TEMP_")), named.log_prob(VALUES))

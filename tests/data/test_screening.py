@@ -50,6 +50,11 @@ def test_minus_one_among_amounts_is_a_fill_value():
         opflow.fit(spoiled(-1, pd.DataFrame(rain(300))))
 
 
+def test_a_negative_code_among_large_counts_is_a_fill_value():
+    with pytest.raises(ValueError, match="reading of -99 "):
+        opflow.fit(spoiled(-99, (40 * (WARM - 10)).clip(0).round()))
+
+
 def test_limits_vouch_for_a_value_that_looks_like_a_fill_value():
     table = WARM.mask(np.random.default_rng(0).random(WARM.shape) < 0.05, 99.9)
     assert opflow.fit(table, limits=(0, 100), **QUIET).report.trained_on == 170

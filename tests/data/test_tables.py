@@ -46,6 +46,7 @@ def spelled(axis, layout):
             "%d %b %Y",
             "%B %d, %Y",
             "%d-%b-%Y",
+            "%m/%d/%Y %I:%M %p",
         )
     ],
 )
@@ -124,3 +125,16 @@ def test_a_reading_with_no_point_is_refused():
     )
     with pytest.raises(ValueError, match="row 5 of the table does not name"):
         opflow.fit(long)
+
+
+def test_a_fill_value_among_the_points_is_refused():
+    index = pd.MultiIndex.from_arrays([np.arange(240) // 6, np.r_[-9999, np.arange(239) % 6]])
+    with pytest.raises(ValueError, match="lie at -9999"):
+        opflow.fit(pd.Series(VALUES.ravel(), index))
+
+
+def test_trailing_commas_in_a_long_table_change_nothing():
+    long = pd.DataFrame(VALUES, columns=CLOCK).stack().to_frame("y")
+    padded = long.assign(**{"Unnamed: 3": np.nan})
+    assert_same(prior := opflow.fit(padded, **QUIET), opflow.fit(long, **QUIET))
+    assert opflow.fill(prior, padded, noise=0.1).equals(padded)

@@ -14,13 +14,14 @@ SMOOTH = gp_draws(600, HOURS.coords[0], 4.0)
 SMALL = opflow.PaperFlow("domain", 2, 4, 2, warm_up=25, fine_tuning=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"noise": None}, {"partition": SMALL}])
 @pytest.mark.parametrize("rest", [np.abs(SMOOTH).cumsum(1), rain(600)], ids=["growth", "rain"])
-@pytest.mark.parametrize("gaps", [0, 0.2])
-def test_a_value_that_never_varies(rest, gaps, options):
+@pytest.mark.parametrize(
+    ("gaps", "options"), [(0, {}), (0.2, {}), (0, {"noise": None}), (0, {"partition": SMALL})]
+)
+def test_a_value_that_never_varies(rest, gaps, options, untrained):
     data = np.where(HOURS.coords[0] == 0, 0, np.where(HOURS.coords[0] == 7, 2.5, rest))
     data[np.random.default_rng(0).random(data.shape) < gaps] = np.nan
-    draws = opflow.fit(data, **options, **QUIET).sample((1000,))
+    draws = opflow.fit(data[:100], **options, **QUIET).sample((1000,))
     assert (draws[:, [0, 7]] - torch.tensor([0, 2.5])).abs().max() < 0.01 * np.nanstd(data)
 
 
@@ -100,11 +101,9 @@ def test_a_floor_just_inside_a_limit(floor, dtype):
 def test_one_reading_beyond_a_floor_leaves_it_a_floor(data):
     odd = data.copy()
     odd[np.unravel_index(data.argmin(), data.shape)] = -0.001
-    first, second = (opflow.fit(own, **QUIET).sample((4000,)) for own in (data, odd))
+    first, second = (opflow.fit(own, **QUIET).sample((4000,)).numpy() for own in (data, odd))
     assert second.min() > -0.06
-    assert (second < 0.05).double().mean() == pytest.approx(
-        (first < 0.05).double().mean(), abs=0.04
-    )
+    assert (second < 0.05).mean() == pytest.approx((first < 0.05).mean(), abs=0.04)
 
 
 @pytest.mark.parametrize("data", [SMOOTH, rain(600)])

@@ -28,7 +28,7 @@ levels.MAX_STEPS, checkpoint.SECONDS_BETWEEN_WRITES = 100, 0
 data = regimes(400)[:, 3:6]
 """
 SCRIPT_ENVIRONMENT = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-SMALL = opflow.PaperFlow("domain", 2, 4, 2, warm_up=25, fine_tuning=25, wasserstein=0, rate=1e-3)
+SMALL = opflow.PaperFlow("domain", 2, 4, 2, warm_up=50, fine_tuning=25, wasserstein=0, rate=0.01)
 
 
 @pytest.fixture(autouse=True)
