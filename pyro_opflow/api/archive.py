@@ -12,9 +12,10 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_opflow.api.regression import NOISE_LOG_SD, TYPICAL_NOISE, screen
-from pyro_opflow.data.functions import channel_noise, read_functions
+from pyro_opflow.data.functions import read_functions
 from pyro_opflow.data.matching import brief
 from pyro_opflow.data.observations import Observations, Readings
+from pyro_opflow.data.options import channel_noise
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.interpolation import Stencil
 from pyro_opflow.domains.kernels import minimise

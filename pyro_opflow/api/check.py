@@ -11,8 +11,8 @@ from torch import Tensor
 from pyro_opflow.api.archive import moments, read_for, sample_batches, with_residual
 from pyro_opflow.api.plot import gallery
 from pyro_opflow.api.regression import TYPICAL_NOISE, screen
-from pyro_opflow.data.functions import channel_noise
 from pyro_opflow.data.observations import Observations, Readings
+from pyro_opflow.data.options import channel_noise
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.seeding import seeded
 from pyro_opflow.training.marginal import condition, root_of

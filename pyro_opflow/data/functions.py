@@ -1,22 +1,14 @@
-"""Many functions in any container, and the arguments that go with them."""
+"""Many functions in any container, as observations."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
-import xarray as xr
-from torch import Tensor
 
-from pyro_opflow.arrays import as_floats
 from pyro_opflow.data.gridded import read_gridded
-from pyro_opflow.data.labelled import is_default, is_named
-from pyro_opflow.data.matching import Channels, by_name, rows_for
+from pyro_opflow.data.matching import Channels
 from pyro_opflow.data.observations import Observations
-from pyro_opflow.data.points import row_labels
 from pyro_opflow.data.tables import from_long, from_pairs, is_long, is_pairs
 from pyro_opflow.domains.grid import Grid
 
@@ -39,104 +31,3 @@ def read_functions(
     if is_long(data, grid):
         return from_long(data, channels).observations(grid)
     return read_gridded(data, grid, channels, learns)
-
-
-def channel_noise(noise: Any, observations: Observations, positive: bool = False) -> Tensor | None:
-    """One sd for each channel."""
-    if noise is None:
-        return None
-    noise = _by_channel(noise, observations.channels, "noise")
-    sd, count = as_floats(noise, "noise").detach().double().flatten(), observations.channel_count
-    if len(sd) not in (1, count):
-        raise ValueError(f"noise must be one number or one per channel, not {len(sd)} numbers")
-    if not (sd.isfinite() & (sd >= 0)).all():
-        raise ValueError(f"noise must be finite and not negative; got {sd.tolist()}")
-    if positive and not sd.all():
-        raise ValueError("noise must be positive: for exact readings, give a small one")
-    return sd.expand(count).to(observations.values.device)
-
-
-def channel_limits(limits: Any, observations: Observations) -> np.ndarray:
-    """``(channel, 2)``, infinite where there is no limit. Channels that a dict omits have none."""
-    channels, count = observations.channels, observations.channel_count
-    if isinstance(limits, Mapping):
-        limits = dict.fromkeys(map(str, channels or ())) | {str(k): v for k, v in limits.items()}
-    pairs = _by_channel(limits, channels, "limits")
-    if not _is_sized(pairs) or not (any(map(_is_sized, pairs)) or len(pairs) == count != 2):
-        pairs = [pairs] * count
-    pairs = [(None, None) if pair is None else pair for pair in pairs]
-    if len(pairs) != count or not all(_is_sized(pair) and len(pair) == 2 for pair in pairs):
-        raise ValueError(
-            f"limits must be (low, high), or such a pair for each of {count} channels, with None "
-            f"for no limit; got {limits}"
-        )
-    ends = np.array(
-        [[-np.inf if a is None else float(a), np.inf if b is None else float(b)] for a, b in pairs]
-    )
-    if not (ends[:, 0] < ends[:, 1]).all():
-        raise ValueError(f"limits must have low < high; got {limits}")
-    return ends
-
-
-def group_numbers(groups: Any, data: Any, labels: pd.Index) -> Tensor:
-    """A number for the group of each of the functions in `data`, which have these `labels`."""
-    if isinstance(groups, str):
-        raise TypeError(
-            f"groups needs a label for each example, such as table[{groups!r}], not a name"
-        )
-    groups = groups.squeeze(axis=1) if isinstance(groups, pd.DataFrame) else groups
-    groups = pd.Series(groups) if isinstance(groups, Mapping) else groups
-    own = row_labels(groups)
-    groups = pd.Series(groups.values.tolist() if own is not None else _listed(groups))
-    if is_long(data):
-        groups, own = _by_function(groups, own, data.index, labels)
-    elif not isinstance(data, pd.DataFrame) and is_default(labels):
-        own = None  # Bare examples have no labels to match.
-    groups = groups.iloc[rows_for(own, labels, "groups", "the examples")]
-    if len(groups) != len(labels):
-        raise ValueError(
-            f"groups needs a label for each of {len(labels)} examples, not {len(groups)}"
-        )
-    return torch.tensor(pd.factorize(groups)[0])
-
-
-def _by_function(
-    groups: pd.Series, own: pd.Index | None, rows: pd.Index, labels: pd.Index
-) -> tuple[pd.Series, pd.Index]:
-    """A long table's groups may come for each row or for each function."""
-    if own is not None and own.nlevels > 1:
-        listed = own.get_level_values(0)
-    elif len(groups) == len(rows) != len(labels) and (own is None or own.is_unique):
-        listed = rows.get_level_values(0)
-    elif own is not None and (not is_default(own) or labels.isin(own).all()):
-        listed = own
-    else:
-        if not rows.get_level_values(0).dropna().unique().equals(labels):
-            raise ValueError(
-                "the table does not list its functions in sorted order, so bare groups may be in "
-                "either order: give them by label, as a dict or a Series"
-            )
-        return groups, labels if len(groups) == len(labels) else None
-    pairs = pd.DataFrame({"label": listed, "group": groups}).dropna().drop_duplicates()
-    if len(torn := pairs.label[pairs.label.duplicated()]):
-        raise ValueError(f"example {torn.iloc[0]} is in more than one group")
-    return pairs.group, pd.Index(pairs.label)
-
-
-def _by_channel(entries: Any, channels: Channels, what: str) -> Any:
-    if isinstance(entries, xr.DataArray) and entries.indexes:
-        entries = entries.to_pandas()
-    if isinstance(entries, pd.DataFrame):
-        entries = entries if entries.columns.isin(channels or ()).any() else entries.T
-        entries = {name: column.squeeze() for name, column in entries.items()}
-    named = is_named(entries) or isinstance(entries, Mapping)
-    return by_name(entries, channels, what, "channels") if named else entries
-
-
-def _listed(values: Any) -> list[Any]:
-    values = values.values if isinstance(values, xr.DataArray) else values
-    return values.tolist() if hasattr(values, "tolist") else list(values)
-
-
-def _is_sized(item: Any) -> bool:
-    return isinstance(item, list | tuple) or getattr(item, "ndim", 0) > 0

@@ -25,11 +25,7 @@ from pyro_opflow.data.matching import (
     own_axis,
 )
 from pyro_opflow.data.observations import Observations
-from pyro_opflow.domains.coordinates import (
-    as_coordinates,
-    is_text,
-    numbered,
-)
+from pyro_opflow.domains.coordinates import as_coordinates, is_text, numbered
 from pyro_opflow.domains.grid import Grid
 
 
@@ -124,17 +120,15 @@ def _unstacked(data: Any, grid: Grid, channels: Channels) -> Any:
 def _named_axes(data: Labelled, dims: list[int], grid: Grid) -> list[int | None]:
     """For each axis, the dimension that has its name."""
     found = {data.dims[dim].name: dim for dim in dims if data.dims[dim].name is not None}
-    pairs = zip(grid.names, grid.aliases, strict=True)
-    return [found.get(getattr(alias, "name", None), found.get(name)) for name, alias in pairs]
+    pairs = zip(grid.names, grid.alias_names, strict=True)
+    return [found.get(alias, found.get(name)) for name, alias in pairs]
 
 
 def _axes(data: Labelled, dims: list[int], grid: Grid) -> list[int]:
     """By name; or the last dimensions, if no name speaks against them."""
     if None not in (named := _named_axes(data, dims, grid)):
         return named  # type: ignore[return-value]
-    pairs = zip(grid.names, grid.aliases, strict=True)
-    wanted = [getattr(alias, "name", None) or name for name, alias in pairs]
-    names = [data.dims[dim].name for dim in dims[-grid.ndim :]]
+    wanted, names = grid.alias_names, [data.dims[dim].name for dim in dims[-grid.ndim :]]
     has_names = grid.is_named or wanted != list(grid.names)
     at_odds = any(name not in (None, own) for name, own in zip(names, wanted, strict=False))
     if len(dims) < grid.ndim or (grid.ndim > 1 and has_names and at_odds):

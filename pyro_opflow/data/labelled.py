@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -83,6 +83,10 @@ def is_default(index: pd.Index) -> bool:
 def is_named(entries: Any) -> bool:
     """Whether it is a `Series` with labels of its own."""
     return isinstance(entries, pd.Series) and not is_default(entries.index)
+
+
+def is_sequence(item: Any) -> bool:
+    return isinstance(item, list | tuple | Mapping) or getattr(item, "ndim", 0) > 0
 
 
 def placed(values: Tensor, dim: int, places: np.ndarray, size: int) -> Tensor:

@@ -220,7 +220,7 @@ class Observations:
             alias = self.grid.aliases[axis]
             labels = self.grid.index(axis) if alias is None else alias
             label = f"{labels[step]:g}" if labels.dtype.kind == "f" else labels[step]
-            parts.append(f"{labels.name or self.grid.names[axis]} = {label}")
+            parts.append(f"{self.grid.alias_names[axis]} = {label}")
         return ", ".join(parts)
 
 

@@ -89,13 +89,12 @@ def _columns(grid: Grid, x: Any) -> list[Any]:
             for n, own in x.items()
         }
     if isinstance(x, pd.DataFrame | Mapping):
-        aliases = [getattr(alias, "name", None) for alias in grid.aliases]
-        for names in grid.names, aliases:
+        for names in grid.names, grid.alias_names:
             if all(name in x for name in names):
                 return [x[name] for name in names]
-        named = all(isinstance(name, str) for name in x) and (grid.is_named or any(aliases))
-        if len(list(x)) != grid.ndim or (named and grid.ndim > 1):
-            names = [alias or name for alias, name in zip(aliases, grid.names, strict=True)]
+        has_names = grid.is_named or grid.alias_names != list(grid.names)
+        at_odds = grid.ndim > 1 and has_names and all(isinstance(name, str) for name in x)
+        if len(list(x)) != grid.ndim or at_odds:
             raise ValueError(f"the points' columns are {list(x)}, but the axes are {names}")
         return [column for _, column in x.items()]
     if isinstance(x, pd.MultiIndex):

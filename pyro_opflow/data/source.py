@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.data import screening
-from pyro_opflow.data.functions import channel_limits, channel_noise, group_numbers, read_functions
+from pyro_opflow.data.functions import read_functions
 from pyro_opflow.data.observations import Observations
+from pyro_opflow.data.options import channel_limits, channel_noise, group_numbers
 from pyro_opflow.data.stream import Stream
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.sizes import check_dense

@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.data.labelled import CONTAINERS, Labelled, named_among, padding
+from pyro_opflow.data.labelled import CONTAINERS, Labelled, is_sequence, named_among, padding
 from pyro_opflow.data.matching import Channels, brief, channels_from, in_channels
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.points import locate
@@ -154,8 +154,4 @@ def _implied_axis(column: pd.Index) -> pd.Index:
 
 
 def _is_pair(item: Any) -> bool:
-    return isinstance(item, list | tuple) and len(item) == 2 and all(map(_is_sequence, item))
-
-
-def _is_sequence(item: Any) -> bool:
-    return isinstance(item, list | tuple | Mapping) or getattr(item, "ndim", 0) > 0
+    return isinstance(item, list | tuple) and len(item) == 2 and all(map(is_sequence, item))

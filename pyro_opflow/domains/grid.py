@@ -100,6 +100,12 @@ class Grid:
         return self.names != _placeholders(self.ndim)
 
     @property
+    def alias_names(self) -> list[Any]:
+        """What the examples called each axis, or else its name."""
+        pairs = zip(self.aliases, self.names, strict=True)
+        return [getattr(alias, "name", None) or name for alias, name in pairs]
+
+    @property
     def axes(self) -> list[Tensor]:
         """Each axis as float64 numbers. A time axis counts seconds from its first point."""
         second = np.timedelta64(1, "s")
