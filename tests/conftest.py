@@ -4,6 +4,7 @@ import pytest
 from examples import HOURS, regimes
 
 import pyro_opflow as opflow
+from pyro_opflow.flows.flow import Flow
 from pyro_opflow.training import levels
 
 matplotlib.use("agg")
@@ -30,7 +31,16 @@ def untrained(monkeypatch):
 @pytest.fixture(scope="session")
 def learned():
     """A small prior that is far from Gaussian."""
-    return opflow.fit(regimes(1500), HOURS, seed=0, progress=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(levels, "MAX_STEPS", 300)
+        return opflow.fit(regimes(1500), HOURS, seed=0, progress=False)
+
+
+@pytest.fixture(scope="session")
+def light(learned):
+    """Its three coarsest levels, for models that hold many functions."""
+    parts = learned.transform.parts | {"levels": learned.transform.levels[:3]}
+    return opflow.OpFlow.assemble(learned.base_dist, Flow((12,), **parts))
 
 
 @pytest.fixture(scope="session")

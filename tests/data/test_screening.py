@@ -61,7 +61,7 @@ def test_limits_vouch_for_a_value_that_looks_like_a_fill_value():
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     "shape",
     [

@@ -8,8 +8,6 @@ from examples import HOURS, QUIET, gp_draws, rain, regimes
 
 import pyro_opflow as opflow
 
-pytestmark = pytest.mark.usefixtures("brief")
-
 SMOOTH = gp_draws(600, HOURS.coords[0], 4.0)
 SMALL = opflow.PaperFlow("domain", 2, 4, 2, warm_up=25, fine_tuning=0)
 
@@ -29,7 +27,7 @@ def test_a_value_that_never_varies(rest, gaps, options, untrained):
 @pytest.mark.parametrize(
     ("low", "high"), [(-np.inf, 0.3), (-np.inf, 1.5), (-1.5, np.inf), (-0.3, 1.5), (-1.5, 1.5)]
 )
-def test_floors_and_ceilings_hold_but_rule_nothing_out(low, high, partition):
+def test_floors_and_ceilings_hold_but_rule_nothing_out(low, high, partition, brief):
     data = SMOOTH.clip(low, high)
     prior = opflow.fit(data, partition=partition, **QUIET)
     draws = prior.sample((4000,))
@@ -40,7 +38,7 @@ def test_floors_and_ceilings_hold_but_rule_nothing_out(low, high, partition):
             assert (draws < end).double().mean() == pytest.approx((data < end).mean(), abs=0.07)
 
 
-def test_rounding_makes_no_ceiling():
+def test_rounding_makes_no_ceiling(untrained):
     data = (3 * SMOOTH).round()
     assert opflow.fit(data, **QUIET).sample((40_000,)).max() > data.max() + 0.5
 
@@ -48,7 +46,7 @@ def test_rounding_makes_no_ceiling():
 @pytest.mark.parametrize(
     "limits", [[(0, None), (None, 1), None], {"share": (None, 1), "wet": (0, None)}]
 )
-def test_limits_differ_by_channel(limits, tmp_path):
+def test_limits_differ_by_channel(limits, tmp_path, untrained):
     parts = {"wet": np.exp(SMOOTH), "share": 1 - np.exp(SMOOTH[::-1]), "free": SMOOTH}
     data = xr.Dataset({name: (("n", "x"), values) for name, values in parts.items()})
     opflow.fit(data, limits=limits, **QUIET).save(tmp_path / "prior")
@@ -61,7 +59,7 @@ def test_limits_differ_by_channel(limits, tmp_path):
     assert prior.log_prob(draws).isfinite().all()
 
 
-def test_a_constant_channel_adds_nothing_to_the_report():
+def test_a_constant_channel_adds_nothing_to_the_report(brief):
     data = regimes(1000)
     alone = opflow.fit(data, HOURS, **QUIET).report
     beside = opflow.fit(np.stack([data, 0 * data + 7], 1), HOURS, **QUIET).report
@@ -71,7 +69,7 @@ def test_a_constant_channel_adds_nothing_to_the_report():
 
 
 @pytest.mark.parametrize("values", [np.abs, np.positive], ids=["floor", "inside"])
-def test_exact_zeros_do_not_inflate_the_gain(values):
+def test_exact_zeros_do_not_inflate_the_gain(values, brief):
     """A spike on the zeros could gain several nats for each."""
     rng = np.random.default_rng(0)
     data = values(rng.normal(size=(1500, 6))) * (rng.random((1500, 6)) < 0.4)
@@ -81,7 +79,7 @@ def test_exact_zeros_do_not_inflate_the_gain(values):
     assert report.flow < truth + 0.3 and report.gain < truth + 0.3 - report.gaussian < 1.5
 
 
-def test_the_report_scores_clipped_noise_by_its_truncated_density():
+def test_the_report_scores_clipped_noise_by_its_truncated_density(brief):
     data = np.random.default_rng(0).normal(size=(6000, 4)).clip(0)
     report, share = opflow.fit(data, **QUIET).report, 0.48
     assert report.flow == pytest.approx(4 * share * -np.log(np.pi * np.e / 2) / 2, abs=0.2)
@@ -90,7 +88,7 @@ def test_the_report_scores_clipped_noise_by_its_truncated_density():
 
 @pytest.mark.parametrize("floor", [0.1, 0.101, 0.3])
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_a_floor_just_inside_a_limit(floor, dtype):
+def test_a_floor_just_inside_a_limit(floor, dtype, untrained):
     data = (SMOOTH + 1.2).clip(floor).astype(dtype)
     draws = opflow.fit(data, limits=(0.1, None), **QUIET).sample((4000,))
     shares = [0.05, 0.25, 0.5, 0.99]
@@ -98,7 +96,7 @@ def test_a_floor_just_inside_a_limit(floor, dtype):
 
 
 @pytest.mark.parametrize("data", [(SMOOTH + 1).clip(0), rain(600)])
-def test_one_reading_beyond_a_floor_leaves_it_a_floor(data):
+def test_one_reading_beyond_a_floor_leaves_it_a_floor(data, untrained):
     odd = data.copy()
     odd[np.unravel_index(data.argmin(), data.shape)] = -0.001
     first, second = (opflow.fit(own, **QUIET).sample((4000,)).numpy() for own in (data, odd))
@@ -107,13 +105,13 @@ def test_one_reading_beyond_a_floor_leaves_it_a_floor(data):
 
 
 @pytest.mark.parametrize("data", [SMOOTH, rain(600)])
-def test_a_constant_channel_has_a_little_spread(data):
+def test_a_constant_channel_has_a_little_spread(data, untrained):
     prior = opflow.fit(np.stack([data, 0 * data + 0.1], 1), HOURS, **QUIET)
     assert 0 < prior.residual([0.5]).stddev[1] < 1e-3
     assert prior.log_prob([data[0], 0 * data[0] + 0.1]).isfinite()
 
 
-def test_rain_at_a_single_point():
+def test_rain_at_a_single_point(untrained):
     data = rain(600) * (HOURS.coords[0] == 3)
     draws = opflow.fit(data, **QUIET).sample((4000,))
     assert (draws[:, 3] > 0.05).double().mean() == pytest.approx(
@@ -122,7 +120,7 @@ def test_rain_at_a_single_point():
 
 
 @pytest.mark.parametrize("data", [SMOOTH, rain(600)])
-def test_constants_stay_constant_on_a_finer_grid(data):
+def test_constants_stay_constant_on_a_finer_grid(data, untrained):
     data = data * (HOURS.coords[0] > 3)
     prior = opflow.fit(data, **QUIET)
     with torch.inference_mode():
@@ -130,7 +128,7 @@ def test_constants_stay_constant_on_a_finer_grid(data):
     assert draws[:, :7].abs().max() < 0.01 and draws.std(0).max() < 1.5 * data.std(0).max()
 
 
-def test_the_order_of_dry_days_in_groups_changes_nothing():
+def test_the_order_of_dry_days_in_groups_changes_nothing(untrained):
     data, weeks = rain(200) * (np.arange(200) % 5 > 0)[:, None], np.arange(200) // 7
     turn = np.random.default_rng(0).permutation(200)
     mixed = opflow.fit(data[turn], groups=weeks[turn], **QUIET)

@@ -49,13 +49,13 @@ def test_a_smooth_gaussian_process_is_learned_from_fewer_examples_than_points(br
         lambda: xr.DataArray(DATA, {"hour": AXIS}, ("day", "hour")).roll(hour=3, roll_coords=True),
     ],
 )
-def test_every_container_gives_the_same_prior(held, brief):
+def test_every_container_gives_the_same_prior(held, untrained):
     prior, clean = opflow.fit(held(), **QUIET), opflow.fit(DATA, **QUIET)
     assert prior.dtype == torch.float32
     torch.testing.assert_close(prior.log_prob(DATA), clean.log_prob(DATA), atol=0.02, rtol=0)
 
 
-def test_labels_become_the_grid_and_the_channels(brief):
+def test_labels_become_the_grid_and_the_channels(untrained):
     array = xr.DataArray(DATA, {"hour": AXIS}, ("day", "hour"))
     prior = opflow.fit(xr.Dataset({"small": array / 1e6, "large": array[::-1] * 1e6}), **QUIET)
     assert (prior.grid, prior.channels) == (HOURS, ("small", "large"))
@@ -89,7 +89,7 @@ def test_limits_hold_and_constant_points_stay_nearly_constant(brief):
     assert not prior.support.check(-draws).any()
 
 
-def test_empty_rows_are_left_out_aloud(brief):
+def test_empty_rows_are_left_out_aloud(untrained):
     with pytest.warns(UserWarning, match="left out 2 examples"):
         prior = opflow.fit(np.vstack([np.full((2, 12), np.nan), DATA]), **QUIET)
     assert prior.report == opflow.fit(DATA, **QUIET).report

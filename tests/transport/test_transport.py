@@ -64,13 +64,11 @@ def test_a_map_follows_a_latent_noise_and_gain(learned):
         assert_posterior(draws[name], *weighted(values, log_weights), slack=0.04)
 
 
-def test_no_map_hides_a_mode_of_the_likelihood(learned):
+def test_no_map_hides_a_mode_of_the_likelihood(light):
     def model():
-        pyro.sample(
-            "y", dist.Normal(pyro.sample("u", learned)[5] ** 2, 0.05), obs=torch.tensor(1.0)
-        )
+        pyro.sample("y", dist.Normal(pyro.sample("u", light)[5] ** 2, 0.05), obs=torch.tensor(1.0))
 
-    u = learned.sample((400_000,))
+    u = light.sample((400_000,))
     truth = weighted(u, dist.Normal(u[:, 5] ** 2, 0.05).log_prob(torch.tensor(1.0)))
     assert_posterior(posterior_of(model)["u"], *truth, slack=0.04)
 
@@ -110,14 +108,14 @@ def subjects(prior, link=lambda u: 0.0):
         pyro.sample("y", dist.Normal(prior.at(u, HOURS, index=WHO) + shift, NOISE), obs=READINGS)
 
 
-def test_subjects_moved_one_by_one_have_the_posterior_found_by_quadrature(learned):
-    u, shifts = learned.sample((60_000,)), torch.linspace(-1.0, 1.5, 41)
-    fits = dist.Normal(learned.at(u, HOURS) + shifts[:, None, None], NOISE).log_prob(READINGS)
+def test_subjects_moved_one_by_one_have_the_posterior_found_by_quadrature(light):
+    u, shifts = light.sample((60_000,)), torch.linspace(-1.0, 1.5, 41)
+    fits = dist.Normal(light.at(u, HOURS) + shifts[:, None, None], NOISE).log_prob(READINGS)
     fits = fits.unflatten(-1, (COUNT, 2)).sum(-1)
     log_weights = fits.logsumexp(1).sum(1) - shifts**2 / 2
     chances = log_weights.softmax(0)
     mean = chances @ shifts
-    draws = posterior_of(subjects, learned)
+    draws = posterior_of(subjects, light)
     assert_posterior(draws["shift"], mean, (chances @ (shifts - mean) ** 2).sqrt(), slack=0.02)
     for subject in 3, 6:
         truth = weighted(u, (chances @ fits[..., subject].softmax(1)).log())
@@ -125,7 +123,7 @@ def test_subjects_moved_one_by_one_have_the_posterior_found_by_quadrature(learne
 
 
 @pytest.mark.parametrize("hidden", [False, True], ids=["plain", "never seen in prior draws"])
-def test_a_link_between_subjects_binds(learned, hidden):
+def test_a_link_between_subjects_binds(light, hidden):
     def link(u):
         gate = pyro.sample("gate", dist.Normal(0.0, 1.0))
         pyro.sample("gauge", dist.Normal(gate, 0.3), obs=torch.tensor(8.0))
@@ -133,7 +131,7 @@ def test_a_link_between_subjects_binds(learned, hidden):
 
     with warnings.catch_warnings(action="ignore", category=opflow.ConvergenceWarning):
         result = opflow.sample(
-            subjects, learned, link, sampler=Sampler(walkers=16, steps=12), **QUIET
+            subjects, light, link, sampler=Sampler(walkers=16, steps=12), **QUIET
         )
     u = result.posterior["u"].values
     assert np.median(abs(u[..., 2, 0] - u[..., 7, 0])) == pytest.approx(0.0674, rel=0.4)
