@@ -117,7 +117,7 @@ def warn_of_unread(observations: Observations) -> None:
     """Where most readings lie between grid points, some points are expected to have none."""
     unread = observations.nearest.isnan().all(0).nonzero()[:, 0].tolist()
     if unread and 2 * len(observations.owners) < observations.counts.sum():
-        more = f", or at {len(unread) - 1} more points" * (len(unread) > 1)
+        more = f", or at {len(unread) - 1} more of the points" * (len(unread) > 1)
         warnings.warn(
             f"no example has a reading at {observations.describe(unread[0])}{more}. There the "
             "prior follows the neighbours",
