@@ -26,12 +26,14 @@ def read_values(
 ) -> tuple[Tensor, pd.Index | None]:
     """`y` in the order of `channels` and of the points `x`; and its channels' own names.
 
-    :param rows: The labels to go by, if `x` has none.
+    :param rows: The labels to go by in place of `x`'s. Then `y` may have rows to spare.
     """
     data, has_channels, own = _rows_last(y, channels, what)
     values = data.values.detach()
-    if row_labels(x) is not None:
-        rows = row_labels(x)
+    if rows is None and (points := row_labels(x)) is not None:
+        if own is not None and len(own) > len(points):
+            raise ValueError(f"{what} has {len(own)} rows, but there are {len(points)} points")
+        rows = points
     elif rows is None and own is not None and not is_default(own):
         _check_order(x, own, what)
     if own is not None:

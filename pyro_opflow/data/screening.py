@@ -131,9 +131,8 @@ def _odd_value(
     """The outermost value on the side of `sign`, if it stands apart from all the others."""
     levels = np.unique(sign * sample)[::-1]
     start = sign * float(levels[: ODD + NEIGHBOURS + 1][-1])
-    outer = np.sort(sign * _distinct(observations, channel, lambda v: sign * v >= sign * start))[
-        ::-1
-    ]
+    outer = _distinct(observations, channel, lambda values: sign * values >= sign * start)
+    outer = sign * outer[::-sign]
     for count in range(1, min(ODD + 1, len(outer))):
         value, edge = outer[count - 1 : count + 1]
         rest = levels[levels <= edge]
@@ -155,8 +154,9 @@ def _odd_value(
 def _is_code(value: float, positive: bool) -> bool:
     """`positive` says that real readings are never negative."""
     digits = f"{abs(value):.7g}".replace(".", "").split("e")[0]
-    common = abs(value) > 1e19 or (abs(value) > 9.8 and bool(FILL_VALUE.fullmatch(digits)))
-    return common or (positive and value in (-1, -9))
+    common = abs(value) > 9.8 and bool(FILL_VALUE.fullmatch(digits))
+    huge = abs(value) > 1e19 and digits in ("1", "996921", "3402823")
+    return common or huge or (positive and value in (-1, -9))
 
 
 def _beyond(end: float, sign: int) -> Callable[[Tensor], Tensor]:

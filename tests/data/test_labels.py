@@ -190,6 +190,8 @@ def test_rows_of_readings_error_bars_and_correlations_follow_their_points(gp):
     named = table.set_axis(list("abc"))
     with pytest.raises(ValueError, match=r"noise is matched .* lacks \[c\]"):
         opflow.regress(gp, named.x, named.y, noise=named.sd.set_axis(list("abd")))
+    with pytest.raises(ValueError, match="y has 3 rows, but there are 2 points"):
+        opflow.regress(gp, named.x[:2], named.y, noise=named.sd)
     with pytest.raises(ValueError, match="different orders"):
         opflow.regress(gp, [9, 1, 4], table.set_index("x").y, noise=1)
 

@@ -67,6 +67,7 @@ def test_limits_vouch_for_a_value_that_looks_like_a_fill_value():
     [
         lambda z: np.expm1(2 * (z - 1).clip(0)).round(1),
         lambda z: np.exp(2 * z),
+        lambda z: 1e22 * np.exp(2 * z),
         lambda z: np.sinh(2 * z),
         lambda z: (z > 0) * 1.0,
         lambda z: (90 + 9 * z).round().clip(max=99),
