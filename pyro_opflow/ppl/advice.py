@@ -34,7 +34,8 @@ def warn_of_shortfall(outcome: Outcome, sampler: Sampler) -> None:
 
 
 def warn_of_edge(potential: ModelPotential, position: Tensor) -> None:
-    own, first, second = position[torch.randint(len(position), (3, max(NUDGES, len(position))))]
+    shape = 3, max(NUDGES, len(position))
+    own, first, second = position[torch.randint(len(position), shape, device=position.device)]
     nudged = own + (first - second) / 2**0.5
     try:
         undefined = potential(nudged[None], gradient=False)[0][0].isnan()

@@ -206,7 +206,8 @@ def test_a_plain_step_is_the_papers_update_of_the_latent_function(learned):
         sampler = Sampler(precondition=False, step_size=size, steps=4, walkers=100)
         with pytest.warns(opflow.ConvergenceWarning):
             u = opflow.sample(readings_model, prior, sampler=sampler, **QUIET).posterior["u"]
-        paths.append(prior.transform.inv(torch.tensor(u.values).view(400, 4, 12)))
+        own = prior.transform.inv(torch.tensor(u.values).view(400, 4, 12))
+        paths.append(own[own[:, 0, 0].argsort()])  # Each result lists its walkers in its own order.
     # The seed gives both runs one noise, so a step is h/2 slope + √h noise with two values of h.
     short, long = (a[:, 1] - a[:, 0] for a in paths)
     a = paths[0][:, 0].requires_grad_()
