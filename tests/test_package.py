@@ -6,7 +6,7 @@ from pathlib import Path
 import pyro_opflow as opflow
 
 LAYERS = [
-    *("domains", "data", "flows", "priors", "training"),
+    *("domains", "data", "covariates", "flows", "priors", "training"),
     *("mcmc", "transport", "paper", "ppl", "api"),
 ]
 

@@ -12,6 +12,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_opflow.api.regression import NOISE_LOG_SD, TYPICAL_NOISE, screen
+from pyro_opflow.priors.opflow import OpFlow
+from pyro_opflow.data.covariates import matched_rows
 from pyro_opflow.data.functions import read_functions
 from pyro_opflow.data.matching import brief
 from pyro_opflow.data.observations import Observations, Readings
@@ -40,8 +42,8 @@ class Posteriors(NamedTuple):
     converged: Tensor
 
 
-def read_for(prior: FunctionPrior, data: Any) -> Observations:
-    """`data` on the prior's grid and device."""
+def read_for(prior: Any, data: Any, covariates: Any) -> tuple[FunctionPrior, Observations]:
+    """The prior with a row for each function, if it has covariates; and `data` on its grid."""
     check_single(prior)
     observations = read_functions(data, prior.grid, prior.channels)
     if observations.size != math.prod(prior.event_shape) or not len(observations.values):
@@ -49,7 +51,11 @@ def read_for(prior: FunctionPrior, data: Any) -> Observations:
             f"data must hold functions of shape {tuple(prior.event_shape)}, but hold "
             f"{len(observations.values)} with {observations.channel_count} channels"
         )
-    return observations.to(prior.device)
+    if covariates is not None:
+        if not isinstance(prior, OpFlow):
+            raise ValueError("a MaternGP takes no covariates")
+        prior = prior.at_rows(matched_rows(covariates, prior.needed(), data, observations.labels))
+    return prior, observations.to(prior.device)
 
 
 def noise_for(prior: FunctionPrior, observations: Observations, noise: Any) -> Tensor:
@@ -74,7 +80,7 @@ def sample_batches(
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
         for rows in order.split(size):
             readings = _whitened(prior, observations.readings(rows), noise, detail)
-            outcomes = regressions.sample_each(prior, *readings, ess)
+            outcomes = regressions.sample_each(prior.take(rows), *readings, ess)
             for problems, run, ending, figures, converged in outcomes:
                 if ending is Ending.INTERRUPT or figures is None:
                     raise KeyboardInterrupt
@@ -106,7 +112,7 @@ def with_residual(detail: Detail, readings: Readings) -> Readings:
 def moments(prior: FunctionPrior) -> tuple[Tensor, Tensor]:
     """The mean and covariance of the prior's flattened draws."""
     check_dense(prior.event_shape.numel(), "check, and impute without noise=, take")
-    draws = torch.cat([prior.sample((512,)).flatten(1) for _ in range(MOMENT_DRAWS // 512)])
+    draws = torch.cat([prior.pooled(512).flatten(1) for _ in range(MOMENT_DRAWS // 512)])
     return draws.mean(0, dtype=torch.float64), covariance_of(draws)
 
 

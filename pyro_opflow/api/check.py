@@ -67,6 +67,7 @@ def check(
     prior: FunctionPrior,
     data: Any,
     *,
+    covariates: Any = None,
     readings: int = 6,
     noise: Any = None,
     seed: int | None = None,
@@ -81,7 +82,7 @@ def check(
     """
     if readings < 1 or readings % 1:
         raise ValueError(f"readings must be a whole number, at least 1; got {readings}")
-    observations = read_for(prior, data)
+    prior, observations = read_for(prior, data, covariates)
     sd = channel_noise(noise, observations, positive=True)
     screen(prior, observations, sd)
     with seeded(seed):

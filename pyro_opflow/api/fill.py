@@ -27,6 +27,7 @@ def fill(
     data: Any,
     value: Any = "mean",
     *,
+    covariates: Any = None,
     noise: Any = None,
     seed: int | None = None,
     progress: bool = True,
@@ -36,6 +37,7 @@ def fill(
     :param data: As for `impute`, with NaN for gaps. No row or column is added.
     :param value: ``"mean"``; a quantile, such as 0.5; or ``"draw"``, for one draw of each
         function. A list of these gives a list of copies, from one run of the sampler.
+    :param covariates: A row for each function, as for `fit`, if the prior follows any.
     :param noise: The readings' standard deviation, as for `impute`.
     """
     several = isinstance(value, list | tuple | np.ndarray)
@@ -45,7 +47,7 @@ def fill(
             raise ValueError(
                 f"value must be 'mean', 'draw' or a quantile inside (0, 1); got {own!r}"
             )
-    observations = read_for(prior, data)
+    prior, observations = read_for(prior, data, covariates)
     twin, count = numbered_gaps(data, prior.grid)
     values = np.full((len(wanted), count), np.nan)
     with seeded(seed):
@@ -53,12 +55,13 @@ def fill(
         if count:
             gaps = read_functions(twin, prior.grid, prior.channels).to(prior.device)
             gappy, detail, failed = gaps.counts.nonzero()[:, 0], prior.detail, []
-            for rows, posteriors in sample_batches(prior, observations.select(gappy), sd, progress):
+            own = prior.take(gappy), observations.select(gappy)
+            for rows, posteriors in sample_batches(*own, sd, progress):
                 failed.append(gappy[rows][~posteriors.converged])
                 for row, draws in zip(gappy[rows], posteriors.draws.flatten(1, 2), strict=True):
-                    own = with_residual(detail, gaps.readings(row[None]))
-                    cells = own.values[0].long().numpy(force=True)
-                    values[:, cells] = _summaries(_read(prior, own, draws), wanted)
+                    places = with_residual(detail, gaps.readings(row[None]))
+                    cells = places.values[0].long().numpy(force=True)
+                    values[:, cells] = _summaries(_read(prior, places, draws), wanted)
             warn_of_failures(observations.labels, torch.cat(failed), "`impute` marks them all")
     copies = [filled(data, prior.grid, own) for own in values]
     return copies if several else copies[0]

@@ -30,6 +30,7 @@ def fit(
     data: Any,
     grid: Grid | None = None,
     *,
+    covariates: Any = None,
     limits: Any = None,
     noise: Any = 0,
     groups: Any = None,
@@ -47,6 +48,10 @@ def fit(
         A memory map or a torch `Dataset` may be larger than memory.
     :param grid: Needed where channels and axes cannot be told apart. Unlabelled curves lie on
         [0, 1] without it.
+    :param covariates: What is known of each example, as a `DataFrame`, a `Dataset` or a dict of
+        arrays by name: numbers, flags, categories, dates, vectors, or functions on the grid.
+        Values may be missing. Labelled rows are matched to the examples by their labels. The
+        prior must then be `given` covariates before it is used.
     :param limits: ``(low, high)``, with None for no limit; or such a pair for each channel, as a
         list or by name. No draw leaves them.
     :param noise: The sd of the examples' measurement error, which the prior leaves out: one, one
@@ -66,13 +71,16 @@ def fit(
         raise TypeError(f"training must be a Training, not {type(training).__name__}")
     paper = partition if isinstance(partition, PaperFlow) else None
     paper = paper or (None if partition == "levels" else PaperFlow(str(partition)))
-    source, group = Source(data, grid, groups, limits, noise), ProcessGroup(training.distributed)
-    observations = source.observations
+    if paper and covariates is not None:
+        raise ValueError("the paper's architectures take no covariates: leave partition as it is")
+    source = Source(data, grid, groups, limits, noise, covariates)
+    observations, group = source.observations, ProcessGroup(training.distributed)
     if paper:
         observations.grid.check_even()
     error = None if source.noise is None else source.noise.tolist()
     settings = source.limits.tolist(), error, dtype, paper and replace(paper, operator=None)
-    sums = [_checksum(own) for own in (observations.nearest, source.groups) if own is not None]
+    tables = observations.nearest, source.groups, source.table
+    sums = [_checksum(own) for own in tables if own is not None]
     job = f"{sums} {observations.grid} {settings}"
     uneven = [
         axis for axis in observations.grid.axes if not axis.diff().allclose(axis[1] - axis[0])

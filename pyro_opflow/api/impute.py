@@ -28,6 +28,7 @@ def impute(
     prior: FunctionPrior,
     data: Any,
     *,
+    covariates: Any = None,
     noise: Any = None,
     seed: int | None = None,
     progress: bool = True,
@@ -35,12 +36,13 @@ def impute(
     """The posteriors of many functions, each given its own readings.
 
     :param data: As for `fit`, with NaN for gaps. A function with no reading gets prior draws.
+    :param covariates: A row for each function, as for `fit`, if the prior follows any.
     :param noise: The readings' standard deviation, one or one per channel. None estimates it
         from all the functions together.
     :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, function, ...)``.
         Its `sample_stats` say which functions `converged`, and a warning counts the others.
     """
-    observations = read_for(prior, data)
+    prior, observations = read_for(prior, data, covariates)
     count, size = observations.values.shape
     if count > (most := MAX_NUMBERS // (CHAINS * DRAWS * size)):
         raise ValueError(

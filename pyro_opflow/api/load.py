@@ -4,7 +4,11 @@ from os import PathLike
 
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.kernels import Kernel
-from pyro_opflow.flows.conditioners import LevelConditioner, Unconditional
+from pyro_opflow.flows.conditioners import Given, LevelConditioner, Summary, Unconditional
+from pyro_opflow.flows.gate import Gate, Gated
+from pyro_opflow.covariates.encoder import Encoder
+from pyro_opflow.covariates.regression import KernelRegression
+from pyro_opflow.covariates.response import Context, Refiner, Response
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import DenseFactor
 from pyro_opflow.flows.flow import Flow
@@ -25,7 +29,8 @@ from pyro_opflow.priors.report import FitReport
 MODULES = (
     *(ActNorm, Colour, Confine, Coupling, Rescale, Saturate, Warp, Whiten),
     *(DenseFactor, SparseFactor),
-    *(LevelConditioner, NeuralOperator, Unconditional),
+    *(Gate, Gated, Given, LevelConditioner, NeuralOperator, Summary, Unconditional),
+    *(Context, Encoder, KernelRegression, Refiner, Response),
     *(OperatorConditioner, FourierOperator, Checkerboard, ChannelHalves),
 )
 

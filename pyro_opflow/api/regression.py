@@ -159,5 +159,5 @@ def screen(prior: FunctionPrior, observations: Observations, noise: Tensor | Non
     """Refuse readings that no function of the prior comes near, as they are mistakes."""
     check_finite(observations)
     with seeded(0):
-        draws = prior.sample((max(16, REACH_NUMBERS // prior.event_shape.numel()),))
+        draws = prior.pooled(max(16, REACH_NUMBERS // prior.event_shape.numel()))
     check_reach(observations, draws, prior.limits, noise)

@@ -66,39 +66,50 @@ def group_numbers(groups: Any, data: Any, labels: pd.Index) -> Tensor:
     groups = pd.Series(groups) if isinstance(groups, Mapping) else groups
     own = row_labels(groups)
     groups = pd.Series(groups.values.tolist() if own is not None else _listed(groups))
-    if labels.nlevels == 1 and is_long(data):
-        groups, own = _by_function(groups, own, data.index, labels)
-    elif not isinstance(data, pd.DataFrame) and is_default(labels):
-        own = None  # Bare examples have no labels to match.
-    groups = groups.iloc[rows_for(own, labels, "groups", "the examples")]
-    if len(groups) != len(labels):
-        raise ValueError(
-            f"groups needs a label for each of {len(labels)} examples, not {len(groups)}"
-        )
+    groups = by_function(groups, own, data, labels, "groups", "is in more than one group")
     return torch.tensor(pd.factorize(groups)[0])
 
 
-def _by_function(
-    groups: pd.Series, own: pd.Index | None, rows: pd.Index, labels: pd.Index
-) -> tuple[pd.Series, pd.Index]:
-    """A long table's groups may come for each row or for each function."""
+def by_function(
+    entries: pd.Series, own: pd.Index | None, data: Any, labels: pd.Index, what: str, torn: str
+) -> pd.Series:
+    """`entries`, which are labelled `own`, in the order of the functions in `data`.
+
+    :param torn: What to say of a function that has two different entries.
+    """
+    if labels.nlevels == 1 and is_long(data):
+        entries, own = _without_repeats(entries, own, data.index, labels, what)
+        if own is not None and own.has_duplicates:
+            raise ValueError(f"example {own[own.duplicated()][0]} {torn}")
+    elif not isinstance(data, pd.DataFrame) and is_default(labels):
+        own = None  # Bare examples have no labels to match.
+    entries = entries.iloc[rows_for(own, labels, what, "the examples")]
+    if len(entries) != len(labels):
+        raise ValueError(
+            f"{what} needs an entry for each of {len(labels)} examples, not {len(entries)}"
+        )
+    return entries
+
+
+def _without_repeats(
+    entries: pd.Series, own: pd.Index | None, rows: pd.Index, labels: pd.Index, what: str
+) -> tuple[pd.Series, pd.Index | None]:
+    """A long table's entries may come for each row or for each function."""
     if own is not None and own.nlevels > 1:
         listed = own.get_level_values(0)
-    elif len(groups) == len(rows) != len(labels) and (own is None or own.is_unique):
+    elif len(entries) == len(rows) != len(labels) and (own is None or own.is_unique):
         listed = rows.get_level_values(0)
     elif own is not None and (not is_default(own) or labels.isin(own).all()):
         listed = own
     else:
         if not rows.get_level_values(0).dropna().unique().equals(labels):
             raise ValueError(
-                "the table does not list its functions in sorted order, so bare groups may be in "
-                "either order: give them by label, as a dict or a Series"
+                f"the table does not list its functions in sorted order, so bare {what} may be in "
+                "either order: give them by label"
             )
-        return groups, labels if len(groups) == len(labels) else None
-    pairs = pd.DataFrame({"label": listed, "group": groups}).dropna().drop_duplicates()
-    if len(torn := pairs.label[pairs.label.duplicated()]):
-        raise ValueError(f"example {torn.iloc[0]} is in more than one group")
-    return pairs.group, pd.Index(pairs.label)
+        return entries, labels if len(entries) == len(labels) else None
+    pairs = pd.DataFrame({"label": listed, "entry": entries}).dropna().drop_duplicates()
+    return pairs.entry, pd.Index(pairs.label)
 
 
 def _by_channel(entries: Any, channels: Channels, what: str) -> Any:

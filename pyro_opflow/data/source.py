@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.data import screening
+from pyro_opflow.data.covariates import describe, matched_rows
 from pyro_opflow.data.functions import read_functions
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.options import channel_limits, channel_noise, group_numbers
@@ -26,9 +27,10 @@ class Source:
     :ivar observations: Those in memory: all, or a fixed random sample of a `stream`.
     :ivar rows: Their positions in the data.
     :ivar groups: A number for each example of the data, if there are groups.
+    :ivar table: Likewise a row of numbers, if there are `covariates`.
     """
 
-    def __init__(self, data: Any, grid: Grid | None, groups: Any, limits: Any, noise: Any) -> None:
+    def __init__(self, data: Any, grid: Grid | None, groups: Any, limits: Any, noise: Any, covariates: Any = None) -> None:
         self.stream = Stream(data) if Stream.suits(data) else None
         if self.stream:
             with seeded(0):
@@ -39,6 +41,10 @@ class Source:
             rows, labels = torch.arange(len(read.values), device="cpu"), read.labels
         self.noise, self.limits = channel_noise(noise, read), channel_limits(limits, read)
         self.groups = None if groups is None else group_numbers(groups, data, labels)
+        self.covariates = [] if covariates is None else describe(covariates, read.grid, labels)
+        self.table = None
+        if self.covariates:
+            self.table = matched_rows(covariates, self.covariates, data, labels).to(read.values.device)
         self.observations, kept = self._screened(read)
         self.rows = rows[kept.cpu()]
         if self.groups is not None and (lacking := self.groups[self.rows] < 0).any():
@@ -55,7 +61,7 @@ class Source:
         return self.noise is not None and not self.noise.any()
 
     def more(self, most: int | None) -> Observations:
-        """A fresh sample of the stream."""
+        """A fresh sample of the stream, labelled by their positions in it."""
         assert self.stream
         return self._screened(self._read(self.stream.choose(most), self.observations.grid))[0]
 

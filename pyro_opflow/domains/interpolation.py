@@ -97,7 +97,7 @@ class Resampling:
         self.stencil = Stencil.of(old, list(points.T.contiguous()), torch.device("cpu"))
 
     def __call__(self, values: Tensor) -> Tensor:
-        return self.stencil(values.view(-1, self.old.size)).flatten()
+        return self.stencil(values.unflatten(-1, (-1, self.old.size))).flatten(-2)
 
 
 def is_mapped(tensor: Tensor) -> bool:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from pyro_opflow.covariates.response import Context, Response
+from pyro_opflow.flows.conditioners import Given
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.layers import Colour, Layer, Rescale, Whiten
@@ -18,6 +23,7 @@ class Flow(OpFlowTransform):
     :param colour: Turns innovations into a Gaussian's values.
     :param units: Restores their mean and scale.
     :param output: Layers that act on each value alone: a warp, and limits.
+    :param response: To covariates. A flow that has one maps nothing until it is `given` them.
     """
 
     def __init__(
@@ -28,9 +34,11 @@ class Flow(OpFlowTransform):
         units: Rescale,
         output: Sequence[Layer] = (),
         cache_size: int = 0,
+        response: Response | None = None,
     ) -> None:
         super().__init__(shape, [*levels, colour, units, *output], cache_size)
         self._first, self._depth = 0, len(levels)
+        self.response = response
 
     @property
     def levels(self) -> list[Coupling]:
@@ -50,7 +58,12 @@ class Flow(OpFlowTransform):
 
     @property
     def parts(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("levels", "colour", "units", "output")}
+        names = "levels", "colour", "units", "output", "response"
+        return {name: getattr(self, name) for name in names}
+
+    @property
+    def batch_shape(self) -> torch.Size:
+        return self.units.loc.shape[:-1]
 
     @property
     def is_linear(self) -> bool:
@@ -65,3 +78,37 @@ class Flow(OpFlowTransform):
         flow.layers.insert(0, Whiten(factor))
         flow._first = 1
         return flow
+
+    def given(self, context: Context) -> Flow:
+        """An ordinary flow, with the batch shape of what the `response` has made of some rows."""
+        assert self.response
+        units, loc, scale = self.units, *map(self.response.placed, (context.loc, context.scale))
+        return self._with(context, Rescale(units.loc + units.scale * loc, units.scale * scale))
+
+    def take(self, rows: Tensor) -> Flow:
+        if not self.batch_shape:
+            return self
+        contexts = [own for own in self.modules() if isinstance(own, Context)]
+        units = (own.flatten(0, -2)[rows] for own in (self.units.loc, self.units.scale))
+        return self._with(contexts[0].take(rows) if contexts else None, Rescale(*units))
+
+    def check_given(self) -> None:
+        if self.response:
+            names = [covariate.name for covariate in self.response.covariates]
+            raise ValueError(
+                f"this prior follows the covariates {names}, and has not been given them: use "
+                "prior.given(...), or covariates= where a call takes it"
+            )
+
+    def _with(self, context: Any, units: Rescale) -> Flow:
+        levels = []
+        for level in self.levels:
+            own = level.conditioner
+            own = Given(own.conditioner if isinstance(own, Given) else own, context)
+            levels.append(Coupling(level.source, level.target, own))
+        flow = Flow(self.shape, levels, self.colour, units, self.output)
+        return flow.whitening(self.layers[0].factor) if self._first else flow
+
+    def _parts(self, x: Tensor) -> Iterator[tuple[Any, Tensor]]:
+        self.check_given()
+        return super()._parts(x)

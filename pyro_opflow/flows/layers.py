@@ -104,7 +104,7 @@ class ActNorm(Layer):
 
 
 class Rescale(Layer):
-    """Restores the data's mean and units."""
+    """Restores the data's mean and units. Given covariates, both have a batch of rows."""
 
     tag = "rescale"
     loc: Tensor
@@ -119,7 +119,7 @@ class Rescale(Layer):
         return self.loc + self.scale * x
 
     def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        return (y - self.loc) / self.scale, -self.scale.log().sum()
+        return (y - self.loc) / self.scale, -self.scale.log().sum(-1)
 
     def on(self, move: Resampling) -> "Rescale":
         return Rescale(move(self.loc), move(self.scale))

@@ -2,9 +2,11 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, Self
 
+import numpy as np
 import torch
 from pyro.distributions import constraints
 from pyro.distributions.torch_transform import TransformModule
@@ -50,6 +52,11 @@ class OpFlowTransform(TransformModule):
         return {"layers": list(self.layers)}
 
     @property
+    def batch_shape(self) -> torch.Size:
+        """That of the rows of covariates which it was given."""
+        return torch.Size()
+
+    @property
     def is_linear(self) -> bool:
         return False
 
@@ -77,31 +84,53 @@ class OpFlowTransform(TransformModule):
         if not x.numel():  # Not every operator takes an empty batch: the FFT does not.
             return x
         parts = []
-        for flat in self._parts(x):
-            for layer in self.layers:
+        for layers, flat in self._parts(x):
+            for layer in layers:
                 flat = layer(flat)
             parts.append(flat)
-        return torch.cat(parts).reshape(x.shape)
+        return torch.cat(parts).reshape(self.forward_shape(x.shape))
 
     def pull(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """From data to latent, and the log-determinant of that, in one pass."""
         if not y.numel():
             return y, y.flatten(-len(self.shape)).sum(-1)
         parts, totals = [], []
-        for flat in self._parts(y):
-            total = flat.new_zeros(len(flat))
-            for layer in reversed(self.layers):
+        for layers, flat in self._parts(y):
+            total = flat.new_zeros(flat.shape[:-1])
+            for layer in reversed(layers):
                 flat, log_det = layer.inverse(flat)
                 total = total + log_det
             parts.append(flat)
             totals.append(total)
-        batch = y.shape[: -len(self.shape)]
-        return torch.cat(parts).reshape(y.shape), torch.cat(totals).reshape(batch)
+        shape = self.forward_shape(y.shape)
+        batch = shape[: -len(self.shape)]
+        return torch.cat(parts).reshape(shape), torch.cat(totals).reshape(batch)
 
-    def _parts(self, x: Tensor) -> Sequence[Tensor]:
+    def forward_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        batch = np.broadcast_shapes(shape[: -len(self.shape)], self.batch_shape)
+        return *batch, *shape[-len(self.shape) :]
+
+    def inverse_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        return self.forward_shape(shape)
+
+    def take(self, rows: Tensor) -> Self:
+        """The map for some rows of the flattened batch."""
+        return self
+
+    def _parts(self, x: Tensor) -> Iterator[tuple[Any, Tensor]]:
         """Flattened functions, a few at a time, as networks hold many numbers for each value."""
-        size = math.prod(self.shape)
-        return x.reshape(-1, size).split(max(1, capacity(x.device) * VALUES_AT_ONCE // size))
+        size, batch = math.prod(self.shape), self.batch_shape
+        most = max(1, capacity(x.device) * VALUES_AT_ONCE // size)
+        if not batch:
+            yield from zip(repeat(self.layers), x.reshape(-1, size).split(most))
+            return
+        x = x.expand(self.forward_shape(x.shape)).flatten(-len(self.shape))
+        if x.shape[:-1].numel() <= most:
+            yield self.layers, x
+            return
+        rows = torch.arange(batch.numel(), device=x.device).view(batch).expand(x.shape[:-1])
+        for own, flat in zip(rows.flatten().split(most), x.reshape(-1, size).split(most), strict=True):
+            yield self.take(own).layers, flat
 
     def _call(self, x: Tensor) -> Tensor:
         return self.push(x)

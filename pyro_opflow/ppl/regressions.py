@@ -62,9 +62,9 @@ class Regressions:
         if transport:
             flow, design, values, scales = transport.parts
             parts = design[:, problems], values[:, :, problems], scales[problems]
-            transport = FlowTransport(flow, *parts)
-        design, values = self.design[problems], self.values[problems]
-        return replace(self, design=design, values=values, transport=transport)
+            transport = FlowTransport(flow.take(problems), *parts)
+        prior, design, values = self.prior.take(problems), self.design[problems], self.values[problems]
+        return replace(self, prior=prior, design=design, values=values, transport=transport)
 
 
 def sample_each(prior: Any, design: Tensor, values: Tensor, ess: float) -> Iterator[Outcome]:

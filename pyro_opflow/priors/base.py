@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -62,6 +62,14 @@ class FunctionPrior:
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         with torch.no_grad():
             return self.rsample(sample_shape)
+
+    def take(self, rows: Tensor) -> Self:
+        """The prior for some of the rows of covariates that it was given."""
+        return self
+
+    def pooled(self, count: int) -> Tensor:
+        """Draws, each for a random one of those rows."""
+        return self.sample((count,))
 
     def log_prob(self, value: Any) -> Tensor:
         """The exact log density of the values on the grid."""
@@ -143,7 +151,8 @@ def white_log_prob(white: Tensor, event_dims: int = 1) -> Tensor:
 
 def check_single(prior: Any) -> None:
     if not isinstance(prior, FunctionPrior) or prior.batch_shape:
-        raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}")
+        batch = f" with a batch shape of {tuple(prior.batch_shape)}" if isinstance(prior, FunctionPrior) else ""
+        raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}{batch}")
 
 
 def _as_index(index: Any, x: Any, points: int, functions: int, check: bool) -> Tensor:

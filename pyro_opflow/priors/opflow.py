@@ -14,6 +14,10 @@ import torch
 from pyro.distributions import TransformedDistribution
 from torch import Tensor
 
+from pyro_opflow.covariates.response import Response
+from pyro_opflow.data.covariate import Covariate
+from pyro_opflow.data.covariates import read_rows
+from pyro_opflow.flows.flow import Flow
 from pyro_opflow.data.points import with_units
 from pyro_opflow.devices import check_float64
 from pyro_opflow.domains.detail import Detail
@@ -67,7 +71,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
                 raise ValueError(
                     "a transform that starts by whitening must whiten this very latent"
                 )
-        TransformedDistribution.__init__(self, latent, [transform])
+        TransformedDistribution.__init__(self, latent.expand(transform.batch_shape), [transform])
         self.transform, self.report = transform, report
         self.grid, self.channels = latent.grid, latent.channels
         self.dtype, self.device = latent.dtype, latent.device
@@ -96,10 +100,58 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         if self._detail and math.isclose(self._checksum or 0, self._weights_sum(), rel_tol=1e-9):
             return self._detail
         with seeded(0):
-            return Detail.of(self.expand(()).sample((detail_draws(self.grid.size),)), self.grid)
+            own = self._mapping(self.transform.given(self.response.typical())) if self.response else self
+            return Detail.of(own.pooled(detail_draws(self.grid.size)), self.grid)
+
+    @property
+    def response(self) -> Response | None:
+        """How it follows its covariates, until it is given them."""
+        return self.transform.response if isinstance(self.transform, Flow) else None
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        """The names of those that it must be `given`."""
+        return tuple(own.name for own in self.response.covariates) if self.response else ()
+
+    def given(self, rows: Any = None, /, **row: Any) -> Self:
+        """The prior of functions that have these covariates: an ordinary one.
+
+        With n rows its batch shape is ``(n,)``, and with single values it has none. A single
+        value beside rows serves for all of them. Tensors keep their gradients, so a covariate may
+        be a latent site; a latent date is a `Times`. None and NaN stand for what is not known.
+
+        :param rows: As `fit`'s ``covariates``. Other columns are passed over.
+        :param row: Covariates by name. They replace those of `rows`.
+        """
+        return self.at_rows(read_rows(rows, self.needed(), row)[0])
+
+    def needed(self) -> list[Covariate]:
+        if not self.response:
+            raise ValueError(
+                "this prior takes no covariates: it was learned without any, or has been given them"
+            )
+        return self.response.covariates
+
+    def at_rows(self, rows: Tensor) -> Self:
+        """`given`, for covariates that have been read."""
+        return self._mapping(self.transform.given(self.response(rows)))
+
+    def take(self, rows: Tensor) -> Self:
+        return self._mapping(self.transform.take(rows))
+
+    def pooled(self, count: int) -> Tensor:
+        if not (rows := self.transform.batch_shape.numel()) > 1:
+            return self._mapping(self.transform).sample((count,)).view(count, *self.event_shape)
+        return self.take(torch.randint(rows, (count,), device=self.device)).sample()
+
+    def _mapping(self, transform: OpFlowTransform) -> Self:
+        """With a `transform` that shares this one's weights, and so needs no checks."""
+        new = self.expand(transform.batch_shape)
+        new.transform, new.transforms = transform, [transform]
+        return new
 
     def _weights_sum(self) -> float:
-        numbers = self.transform.parameters()
+        numbers = self.transform.layers.parameters()
         return sum(float(part.detach().abs().sum(dtype=torch.float64)) for part in numbers)
 
     @property

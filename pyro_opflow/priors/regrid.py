@@ -39,7 +39,8 @@ def regrid(transform: OpFlowTransform, move: Resampling, shape: Sequence[int]) -
         if (source >= 0).all() and (target >= 0).all():
             levels.append(Coupling(source, target, level.conditioner))
     output = [layer.on(move) for layer in transform.output]
-    return Flow(shape, levels, Colour(gaussian.factor()), transform.units.on(move), output)
+    colour, response = Colour(gaussian.factor()), transform.response and transform.response.on(move)
+    return Flow(shape, levels, colour, transform.units.on(move), output, response=response)
 
 
 def detail_draws(size: int) -> int:

@@ -98,6 +98,8 @@ def _describe(item: Any, tensors: dict[str, Tensor]) -> Any:
         name = str(len(tensors))
         tensors[name] = item.detach().cpu().clone(memory_format=torch.contiguous_format)
         return {"tensor": name}
+    if isinstance(item, list | tuple | nn.ModuleList):
+        return [_describe(value, tensors) for value in item]
     if isinstance(item, nn.Module):
         if "tag" not in vars(type(item)) or not type(item).__module__.startswith("pyro_opflow."):
             raise TypeError(
@@ -114,8 +116,6 @@ def _describe(item: Any, tensors: dict[str, Tensor]) -> Any:
         return {"dtype": str(item)}
     if isinstance(item, dict):
         return {"dict": {key: _describe(value, tensors) for key, value in item.items()}}
-    if isinstance(item, list | tuple):
-        return [_describe(value, tensors) for value in item]
     return item
 
 

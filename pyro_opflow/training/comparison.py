@@ -15,6 +15,7 @@ from pyro_opflow.priors.base import white_log_prob
 from pyro_opflow.priors.report import FitReport
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.prepare import freed
+from pyro_opflow.training.responding import importances
 from pyro_opflow.training.scaling import scale_and_noise
 from pyro_opflow.training.standard import Standard
 
@@ -29,7 +30,7 @@ def compare(flow: Flow, data: Standard) -> FitReport:
     examples, flow = data.examples, copy.deepcopy(flow).double()
     stated: list[Layer] = [layer for layer in examples.output if isinstance(layer, Confine)]
     gaussian, plain = Flow(flow.shape, [], flow.colour, flow.units, flow.output), examples
-    if len(stated) < len(examples.output):
+    if len(stated) < len(examples.output) or flow.response:
         values = freed(examples.readings, stated)
         scale, noise = scale_and_noise(values, examples.grid, examples.atoms.varies, examples.dtype)
         plain = replace(examples, values=values, scale=scale, noise=noise, output=stated)
@@ -46,12 +47,18 @@ def compare(flow: Flow, data: Standard) -> FitReport:
     scored = seen & examples.atoms.varies
     for own in readings, functions:
         scored &= ((cuts[0] < own) & (own < cuts[1])) | ((cuts[2] < own) & (own < cuts[3]))
-    parts = functions.split(1 + VALUES_AT_ONCE // examples.size)
+    parts = torch.arange(len(functions), device=cuts.device).split(1 + VALUES_AT_ONCE // examples.size)
+    importance = {}
+    if flow.response and examples.covariates:
+        importance = importances(flow.response, data)
+        with torch.no_grad():
+            flow = flow.given(flow.response(examples.covariates.rows[examples.held_out]))
     ours, theirs = (
-        torch.cat([_terms(own, rows, cuts) for rows in parts]).where(scored, 0).sum(1)
+        torch.cat([_terms(own.take(rows), functions[rows], cuts) for rows in parts]).where(scored, 0).sum(1)
         for own in (flow, gaussian)
     )
-    return replace(report_of(examples, ours, theirs), unscored=1 - float(scored.sum() / seen.sum()))
+    unscored = 1 - float(scored.sum() / seen.sum())
+    return replace(report_of(examples, ours, theirs), unscored=unscored, importance=importance)
 
 
 def report_of(examples: Examples, ours: Tensor, theirs: Tensor) -> FitReport:

@@ -8,10 +8,33 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from typing import NamedTuple
+from pyro_opflow.covariates.encoder import COMPONENTS, Encoder
+from pyro_opflow.covariates.response import NUMBERS_AT_ONCE, encoded
 from pyro_opflow.data.matching import Channels
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.flows.layers import Layer
 from pyro_opflow.training.atoms import Atoms
+
+
+class Covariates(NamedTuple):
+    """A row of numbers for each function, and what makes features of them."""
+
+    encoders: list[Encoder]
+    rows: Tensor
+
+    def encoded(self) -> tuple[Tensor, ...]:
+        most = 1 + NUMBERS_AT_ONCE // (COMPONENTS * self.rows.shape[1])
+        parts = [encoded(self.encoders, own) for own in self.rows.split(most)]
+        return tuple(map(torch.cat, zip(*parts, strict=True)))
+
+
+class Fresh(NamedTuple):
+    """More examples from a stream, with their rows of any covariates."""
+
+    values: Tensor
+    seen: Tensor
+    rows: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -25,8 +48,8 @@ class Examples:
     :ivar error: The sd of each channel's measurement error.
     :ivar kinds: A number for each function, which dependent ones share.
     :ivar counts: Of examples to learn from, of those held out, and of values never seen.
-    :ivar more: For data that do not fit in memory, draws other `values` and `seen` to learn from:
-        as many as are asked for, or as fit.
+    :ivar more: For data that do not fit in memory, draws others to learn from: as many as are
+        asked for, or as fit.
     """
 
     grid: Grid
@@ -43,7 +66,8 @@ class Examples:
     held_out: Tensor
     counts: tuple[int, int, int]
     dtype: torch.dtype
-    more: Callable[[int | None], tuple[Tensor, Tensor]] | None
+    more: Callable[[int | None], Fresh] | None
+    covariates: Covariates | None
 
     @property
     def size(self) -> int:

@@ -35,13 +35,18 @@ class Model(NamedTuple):
     """Readings between grid points have the `noise` that is learned, and the others the `least`.
 
     Both are a variance for each value. If it `infers`, all readings have the learned noise.
+    Each function's mean is its row of the `design` times the `coefficients`.
     """
 
-    mean: Tensor
+    coefficients: Tensor
     covariance: Tensor
     noise: Tensor
     least: Tensor
     infers: bool
+    design: Tensor
+
+    def mean(self, rows: Tensor) -> Tensor:
+        return self.design[rows] @ self.coefficients
 
     def errors(self, readings: Readings) -> tuple[Readings, Tensor]:
         if self.infers or len(readings.stencil.corners) == 1:
@@ -49,17 +54,18 @@ class Model(NamedTuple):
         extra = (self.noise - self.least)[readings.stencil.corners[0]]
         return readings._replace(missed=extra * readings.stencil.off_grid), self.least
 
-    def log_density(self, readings: Readings) -> Tensor:
+    def log_density(self, rows: Tensor, readings: Readings) -> Tensor:
         readings, noise = self.errors(readings)
-        return log_density(readings, self.mean, self.covariance, noise).sum()
+        return log_density(readings, self.mean(rows), self.covariance, noise).sum()
 
 
 def complete(
-    observations: Observations, noise: Tensor | None, held_out: Tensor
+    observations: Observations, noise: Tensor | None, held_out: Tensor, design: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Draws of the functions, ``(copy, function, value)``, and each channel's noise.
 
     :param noise: Each channel's sd, or None to infer it.
+    :param design: ``(function, number)``: what the mean is linear in, if it follows covariates.
     """
     points, values = observations.grid.size, observations.values
     seen = [own[~own.isnan()] for own in observations.nearest.double().split(points, 1)]
@@ -74,7 +80,10 @@ def complete(
     between = observations.others.stencil.off_grid.sum()
     infers = noise is None or bool(2 * between > observations.counts.sum())
     standard = observations.rescaled(loc, scale)
-    model = _maximise(standard, _start(standard, known, infers), held_out)
+    ones = known.new_ones(len(values), 1)
+    design = ones if design is None else torch.cat([ones, design], 1)
+    design = torch.linalg.qr(design).Q * len(design) ** 0.5
+    model = _maximise(standard, _start(standard, known, infers, design), held_out)
 
     rows, exact = torch.arange(len(values), device=values.device), (known == 0) & (not infers)
     unsure = float((values.isnan() | ~exact).double().mean())
@@ -86,14 +95,14 @@ def complete(
     for part, readings in batches(standard, rows):
         readings, errors = model.errors(readings)
         for copy in draws:
-            free = model.mean + torch.randn_like(copy[part]) @ root.T
+            free = model.mean(part) + torch.randn_like(copy[part]) @ root.T
             copy[part] = loc + scale * condition(readings, free, model.covariance, errors)
     # Exact readings are kept, and so is their range.
     draws = draws.clamp(low, high).where(values.isnan(), values).where(exact, draws)
     return draws, (scale * (model.noise if infers else known).sqrt())[::points]
 
 
-def _start(observations: Observations, known: Tensor, infers: bool) -> Model:
+def _start(observations: Observations, known: Tensor, infers: bool, design: Tensor) -> Model:
     """Independent Matérn channels. Some noise is kept, which gives exact zeros a density."""
     points, blocks, whites = observations.grid.unit_points.to(known), [], []
     for channel, noise in enumerate(known[:: len(points)]):
@@ -107,7 +116,8 @@ def _start(observations: Observations, known: Tensor, infers: bool) -> Model:
     least = (NOISE_SHARE * unexplained).clamp(MIN_NOISE, MAX_NOISE).square()
     least = known.maximum(least.repeat_interleave(len(points)))
     noise = least + torch.stack(whites).repeat_interleave(len(points))
-    return Model(0 * known, torch.block_diag(*blocks), noise, least, infers)
+    coefficients = known.new_zeros(design.shape[1], len(known))
+    return Model(coefficients, torch.block_diag(*blocks), noise, least, infers, design)
 
 
 def _likeliest_kernel(
@@ -150,7 +160,7 @@ def _maximise(observations: Observations, start: Model, held_out: Tensor) -> Mod
     rounds = min(MAX_ROUNDS, max(math.ceil(MAX_OPERATIONS / cost), PATIENCE))
     best, best_score = 0, -math.inf
     for done, model in enumerate(islice(_improvements(observations, rows, start), rounds)):
-        score = sum(float(model.log_density(own)) for _, own in batches(observations, unseen))
+        score = sum(float(model.log_density(*own)) for own in batches(observations, unseen))
         if score > best_score:
             best, best_score = done, score
         if done - best >= PATIENCE:
@@ -164,18 +174,20 @@ def _improvements(observations: Observations, rows: Tensor, model: Model) -> Ite
     stencil = (own.listed() if model.infers else own).others.stencil
     channels = stencil.corners[0, stencil.off_grid | model.infers] // shape[1]
     counts = channels.bincount(minlength=shape[0]).clamp(min=1)
+    design = model.design[rows]
+    moments = design.T @ design / len(rows) + 1e-9 * torch.eye(design.shape[1]).to(design)
     for done in count():
         yield model
         mean, covariance, noise = leaves = [part.detach().requires_grad_() for part in model[:3]]
-        trial = model._replace(mean=mean, covariance=covariance, noise=noise)
-        for _, readings in batches(observations, rows):
-            trial.log_density(readings).backward()
+        trial = model._replace(coefficients=mean, covariance=covariance, noise=noise)
+        for batch in batches(observations, rows):
+            trial.log_density(*batch).backward()
         to_mean, to_covariance, to_noise = (cast(Tensor, leaf.grad) for leaf in leaves)
         (mean, covariance, noise), step = model[:3], min(0.1 * 1.5**done, 1)
-        shift = covariance @ to_mean / len(rows)
+        shift = torch.linalg.solve(moments, to_mean) @ covariance / len(rows)
         change = covariance @ to_covariance @ covariance / len(rows)
-        covariance = covariance + step * (change + change.T - shift.outer(shift))
+        covariance = covariance + step * (change + change.T - shift.T @ moments @ shift)
         if to_noise is not None:
             growth = (2 * (noise * to_noise).view(shape).sum(1) / counts).clamp(min=-0.9)
             noise = (noise * (1 + step * growth.repeat_interleave(shape[1]))).maximum(model.least)
-        model = model._replace(mean=mean + step * shift, covariance=covariance, noise=noise)
+        model = model._replace(coefficients=mean + step * shift, covariance=covariance, noise=noise)

@@ -6,21 +6,23 @@ trained alone and stops in its own time, and one that learns nothing is left out
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from pyro_opflow.flows.bijections import Spline, parameter_count
 from pyro_opflow.flows.conditioners import (
-    SOURCE_FEATURES,
+    SOURCE_FEATURES, HINTS, CONTEXT_FEATURES, Summary,
     TARGET_FEATURES,
     LevelConditioner,
     Unconditional,
 )
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import Factor
+from pyro_opflow.covariates.response import Context
+from pyro_opflow.flows.gate import Gate, Gated, improved
 from pyro_opflow.flows.operator import NeuralOperator
 from pyro_opflow.flows.sparse import DENSE_HEAD
 from pyro_opflow.training.loop import TOLERANCE, Batch, Objective, Trainer
@@ -39,6 +41,8 @@ class Levels:
     Gaps hold draws from a Gaussian, so they serve as inputs but are not learned from.
 
     :ivar seen: A mask of the values that were read.
+    :ivar context: Of each function, if there are covariates.
+    :ivar gates: By the starts of the levels that have one.
     """
 
     values: Tensor
@@ -46,81 +50,111 @@ class Levels:
     noise: Tensor
     sites: Tensor
     factor: Factor
+    context: Context | None = None
+    gates: Mapping[int, Gate] = field(default_factory=dict)
+
+    def innovations(self, rows: Tensor, count: int) -> Tensor:
+        """The first `count` of some functions, with fresh training noise."""
+        values = self.values[:, :count][rows]
+        values = values + self.noise[:count] * torch.randn_like(values)
+        if self.context:
+            values = (values - self.context.loc[:, :count][rows]) / self.context.scale[:, :count][rows]
+        return self.factor.leading(count).whiten(values)
+
+    def gated(self, level: slice) -> Coupling | None:
+        """With no network."""
+        return _coupling(level, self.gates[level.start]).to(self.values) if level.start in self.gates else None
 
     def learn(
         self, level: slice, held_out: Levels, trainer: Trainer
     ) -> tuple[Coupling, int] | None:
-        """The level's coupling and its count of steps, if it beats the Gaussian on `held_out`."""
+        """The level's coupling and its count of steps, if its network gains on `held_out`."""
         # A small held-out set is seen several times over, each time with other noise.
-        size, factor = level.stop - level.start, self.factor.leading(level.stop)
+        size = level.stop - level.start
         count = min(
             max(min(200, MAX_CHECKED // size), VALUES_PER_CHECK // size), len(held_out.values)
         )
         rows = torch.arange(count, device=self.values.device)
         repeats = max(1, min(4, 600 // count, MAX_CHECKED // (count * size)))
-        unseen = held_out._batch(level, factor, rows.expand(repeats, -1))
+        unseen = held_out._batch(level, rows.expand(repeats, -1))
 
         @torch.no_grad()
-        def gains(coupling: Coupling) -> Tensor:
-            return _gains(coupling, unseen).mean(0)
+        def gains(network: nn.Module) -> Tensor:
+            return _gains(network, unseen).mean(0)
 
-        coupling = self._coupling(level)
-        objective = self._objective(
-            level, MAX_STEPS, lambda coupling: -gains(coupling).mean().item()
-        )
-        steps, gain = trainer.minimise(coupling, objective), gains(coupling)
+        network = self._network(level)
+        before = gains(network)
+        objective = self._objective(level, MAX_STEPS, lambda own: -gains(own).mean().item())
+        steps, gain = trainer.minimise(network, objective), gains(network) - before
         pays = trainer.group.agree(bool(gain.mean() > max(gain.std() / count**0.5, TOLERANCE)))
-        return (coupling, steps) if pays else None
+        return (self._joined(level, network), steps) if pays else None
 
     def relearn(self, level: slice, steps: int, trainer: Trainer) -> Coupling:
-        coupling = self._coupling(level)
-        trainer.minimise(coupling, self._objective(level, steps, None))
-        return coupling
+        network = self._network(level)
+        trainer.minimise(network, self._objective(level, steps, None))
+        return self._joined(level, network)
 
     def _objective(self, level: slice, steps: int, validate: Callable | None) -> Objective:
-        functions, factor = len(self.values), self.factor.leading(level.stop)
-        size = VALUES_PER_BATCH // (level.stop - level.start)
+        functions, size = len(self.values), VALUES_PER_BATCH // (level.stop - level.start)
         size = min(max(size, 16), 512, max(64, functions // 8))
 
         def batches(count: int) -> Iterable[Batch]:
             rows = torch.randint(functions, (count, size), device=self.values.device)
-            return zip(*self._batch(level, factor, rows), strict=True)
+            return zip(*self._batch(level, rows), strict=True)
 
         name = f"level {level.start}" + " again" * (not validate)
         decay = WEIGHT_DECAY * min(1, FEW_EXAMPLES / functions)
         return Objective(name, _loss, batches, validate, steps, LEARNING_RATE, decay)
 
-    def _batch(self, level: slice, factor: Factor, rows: Tensor) -> Batch:
-        """Innovations, and which of the level's own were read."""
-        values = self.values[:, : level.stop][rows]
-        noisy = values + self.noise[: level.stop] * torch.randn_like(values)
-        return factor.whiten(noisy), self.seen[:, level][rows]
+    def _batch(self, level: slice, rows: Tensor) -> Batch:
+        """Innovations, which of the level's own were read, any gate's parameters and any context."""
+        innovations, gate = self.innovations(rows, level.stop), self.gates.get(level.start)
+        base = torch.stack([*map(gate, innovations[..., : level.start])]) if gate else innovations[..., :0]
+        context = []
+        if self.context:
+            loc, scale, code = self.context.parts
+            context = [loc[:, : level.stop][rows], scale[:, : level.stop][rows], code[rows]]
+        return innovations, self.seen[:, level][rows], base, *context
 
-    def _coupling(self, level: slice) -> Coupling:
-        bins, coarser = BINS if level.stop <= SPLINE_VALUES else 0, slice(level.start)
-        conditioner: nn.Module = Unconditional(bins)
-        if level.start:
-            several_channels = bool(self.sites[:, 0].any())
-            neighbours = 2 * self.sites.shape[1] * (1 + several_channels)
-            features = SOURCE_FEATURES, TARGET_FEATURES, parameter_count(bins)
-            source, target = self.sites[coarser], self.sites[level]
-            width = WIDTH if level.start < DENSE_HEAD else FINE_WIDTH
-            operator = NeuralOperator(source, target, features, width, MODES, neighbours)
-            low, high = self.values[:, : level.stop].aminmax(dim=0)
-            margin = 3 * self.noise[: level.stop]
-            span = torch.stack([low - margin, high + margin])
-            conditioner = LevelConditioner(self.factor.leading(level.stop), span, operator)
-        positions = torch.arange(level.stop)
-        return Coupling(positions[coarser], positions[level], conditioner).to(self.values)
+    def _network(self, level: slice) -> nn.Module:
+        bins, summary = bins_of(level), self.context and Summary(self.context.code.shape[1])
+        if not level.start:
+            return Unconditional(bins, summary).to(self.values)
+        several_channels = bool(self.sites[:, 0].any())
+        neighbours = 2 * self.sites.shape[1] * (1 + several_channels)
+        own = TARGET_FEATURES + HINTS * (level.start in self.gates) + CONTEXT_FEATURES * bool(summary)
+        features = SOURCE_FEATURES, own, parameter_count(bins)
+        source, target = self.sites[: level.start], self.sites[level]
+        width = WIDTH if level.start < DENSE_HEAD else FINE_WIDTH
+        operator = NeuralOperator(source, target, features, width, MODES, neighbours)
+        low, high = self.values[:, : level.stop].aminmax(dim=0)
+        margin = 3 * self.noise[: level.stop]
+        span, factor = torch.stack([low - margin, high + margin]), self.factor.leading(level.stop)
+        return LevelConditioner(factor, span, operator, summary).to(self.values)
+
+    def _joined(self, level: slice, network: nn.Module) -> Coupling:
+        gate = self.gates.get(level.start)
+        return _coupling(level, Gated(gate, network) if gate else network).to(self.values)
 
 
-def _gains(coupling: Coupling, batch: Batch) -> Tensor:
+def bins_of(level: slice) -> int:
+    return BINS if level.stop <= SPLINE_VALUES else 0
+
+
+def _coupling(level: slice, conditioner: nn.Module) -> Coupling:
+    positions = torch.arange(level.stop)
+    return Coupling(positions[: level.start], positions[level], conditioner)
+
+
+def _gains(network: nn.Module, batch: Batch) -> Tensor:
     """Over the Gaussian, in nats per value, for each function."""
-    innovations, seen = batch
+    innovations, seen, base, *parts = batch
     coarser, own = innovations.tensor_split([-seen.shape[-1]], -1)
-    white, log_slopes = Spline(coupling.conditioner(coarser)).inverse(own)
+    given = coarser, Context(*parts) if parts else None
+    parameters = improved(base, network, *given) if base.numel() else network(*given)
+    white, log_slopes = Spline(parameters).inverse(own)
     return ((log_slopes + (own**2 - white**2) / 2) * seen).mean(-1)
 
 
-def _loss(coupling: Coupling, batch: Batch) -> Tensor:
-    return -_gains(coupling, batch).mean()
+def _loss(network: nn.Module, batch: Batch) -> Tensor:
+    return -_gains(network, batch).mean()

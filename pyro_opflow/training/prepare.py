@@ -11,7 +11,10 @@ from pyro_opflow.data.source import Source
 from pyro_opflow.flows.layers import Layer
 from pyro_opflow.flows.limits import Confine, Limited, Saturate
 from pyro_opflow.training.atoms import Atoms, varying
-from pyro_opflow.training.examples import Examples
+from pyro_opflow.training.examples import Covariates, Examples, Fresh
+from typing import Any
+from pyro_opflow.covariates.encoder import Encoder
+from pyro_opflow.training.kernel_regression import pilot_for
 from pyro_opflow.training.gaps import complete
 from pyro_opflow.training.scaling import scale_and_noise
 from pyro_opflow.training.validation import among, arranged, hold_out
@@ -27,13 +30,28 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
     seen, atoms = ~known.isnan(), Atoms.of(known, source.limits)
     counts = int((~held_out).sum()), int(held_out.sum()), int((~seen.any(0)).sum())
 
-    def completed(own: Observations, noise: Tensor | None, spare: Tensor) -> tuple[Tensor, Tensor]:
-        if noise is not None and not noise.any() and own.is_complete:
+    covariates = pilot = None
+    if source.table is not None:
+        rows = source.table[source.rows.to(order)[order]]
+        columns = rows.split([own.width for own in source.covariates], 1)
+        covariates = Covariates(list(map(Encoder.of, source.covariates, columns)), rows)
+
+    def is_whole(own: Observations, noise: Tensor | None) -> bool:
+        return noise is not None and not noise.any() and own.is_complete
+
+    def completed(
+        own: Observations, noise: Tensor | None, spare: Tensor, design: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        if is_whole(own, noise):
             return atoms.impose(own.values), noise
-        copies, noise = complete(own, noise, spare)
+        copies, noise = complete(own, noise, spare, design)
         return atoms.impose(copies.flatten(0, 1)), noise
 
     readings, error = completed(observations, source.noise, held_out)
+    if covariates and not is_whole(observations, source.noise):
+        # Gaps that are filled without the covariates water down their effects.
+        pilot, design = pilot_for(covariates, readings, kinds, held_out)
+        readings, error = completed(observations, source.noise, held_out, design)
     copies, varies = len(readings) // len(known), atoms.varies
     scale, noise = scale_and_noise(readings, grid, varies, dtype)
     confine = _limited(Confine, source.limits, scale * noise)
@@ -52,13 +70,16 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
         # Functions that recur often, such as dry days, are on both sides already.
         unique = known[held_out][~among(known[held_out], known[~held_out])]
 
-        def more(most: int | None) -> tuple[Tensor, Tensor]:
+        def more(most: int | None) -> Fresh:
             fresh = source.more(most)
             fresh = fresh.select((~among(fresh.nearest, unique)).nonzero()[:, 0])
             spare = hold_out(torch.arange(len(fresh.values), device=known.device))
-            own = freed(completed(fresh, error, spare)[0], output)
+            rows = None if source.table is None else source.table[fresh.labels.to_numpy(copy=True)]
+            own = freed(completed(fresh, error, spare, pilot and pilot(rows))[0], output)
             own = scores_of(warp, own, grid, varies) if warp else own
-            return own, (~fresh.nearest.isnan()).repeat(len(own) // len(spare), 1)
+            repeats = len(own) // len(spare), 1
+            rows = None if rows is None else rows.repeat(repeats)
+            return Fresh(own, (~fresh.nearest.isnan()).repeat(repeats), rows)
 
     return Examples(
         grid=grid,
@@ -76,6 +97,7 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
         counts=counts,
         dtype=dtype,
         more=more,
+        covariates=covariates and covariates._replace(rows=covariates.rows.repeat(copies, 1)),
     )
 
 

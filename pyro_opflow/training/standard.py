@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from pyro_opflow.covariates.response import Context, Response
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.domains.ordering import coarse_to_fine, staged
 from pyro_opflow.flows.coupling import Coupling
@@ -36,25 +37,28 @@ class Standard:
         parts = (self.rescale.inverse(rows)[0] for rows in values.split(ROWS_AT_ONCE))
         return torch.cat([part.to(self.examples.dtype)[:, self.order] for part in parts])
 
-    def factor(self, rows: Tensor) -> Factor:
-        """Of the best Gaussian for the functions of a mask."""
+    def factor(self, rows: Tensor, context: Context | None = None) -> Factor:
+        """Of the best Gaussian for the functions of a mask, or for what their `context` leaves."""
         examples, (_, edges, lengthscale) = self.examples, self.layout
-        values, kinds, head = self.values[rows], examples.kinds[rows], slice(edges[0])
-        tril = best_factor(values[:, head], self.sites[head], self.noise[head], kinds).to(values)
+        values, kinds, head, noise = self.values[rows], examples.kinds[rows], slice(edges[0]), self.noise
+        if context:
+            values = values.sub_(context.loc[rows]).div_(context.scale[rows])
+            noise = noise * context.scale.pow(-2).mean(0).sqrt()
+        tril = best_factor(values[:, head], self.sites[head], noise[head], kinds).to(values)
         if len(edges) == 1:
             return DenseFactor(tril)
         count = neighbour_count(examples.grid.ndim, examples.channel_count)
-        covariances = local_covariances(values, self.sites, self.noise, kinds)
+        covariances = local_covariances(values, self.sites, noise, kinds)
         positions = self.sites[:, 1:] / lengthscale.to(self.sites)
         return SparseFactor.of(tril, positions, edges, count, covariances)
 
-    def flow(self, factor: Factor, couplings: Sequence[Coupling] = ()) -> Flow:
+    def flow(self, factor: Factor, couplings: Sequence[Coupling] = (), response: Response | None = None) -> Flow:
         """From white noise to the data, given parts that work in this order."""
         examples, order = self.examples, self.order
         shape = (examples.channel_count,) * bool(examples.channels) + examples.grid.shape
         levels = [Coupling(order[c.source], order[c.target], c.conditioner) for c in couplings]
         colour = Colour(factor.leading(factor.size, order))
-        return Flow(shape, levels, colour, self.rescale, examples.output)
+        return Flow(shape, levels, colour, self.rescale, examples.output, response=response)
 
     def gaussian(self) -> Flow:
         """The best one for the examples that are not held out."""

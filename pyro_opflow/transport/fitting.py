@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import one_hot
 
 from pyro_opflow.flows.bijections import Spline
 from pyro_opflow.flows.flow import Flow
@@ -98,11 +99,10 @@ def _unwarped(flow: Flow, design: Tensor, values: Tensor) -> tuple[Tensor, Tenso
     colour, units, rest = flow.colour, flow.units, flow.output
     if not any(isinstance(layer, Warp) for layer in rest):
         return design, values
-    precise, scale = colour.in_float64(), units.scale.double()
+    precise, size = colour.in_float64(), design.shape[-1]
 
     def root(index: Tensor) -> Tensor:
-        rows = scale.new_zeros(*index.shape, len(scale))
-        return precise.transposed(rows.scatter(-1, index[..., None], scale[index, None]))
+        return precise.transposed(one_hot(index, size).double())
 
-    design, values = unwarp(design, values[0], units.loc.double(), root, nn.Sequential(*rest))
+    design, values = unwarp(design, values[0], units, root, nn.Sequential(*rest))
     return design, values[None]

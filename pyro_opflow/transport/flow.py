@@ -76,7 +76,8 @@ class FlowTransport:
         self.rank = self.order.argsort()
         self.scales = scales[..., self.order[: self.head]].to(dtype)
 
-        rows = colour.in_float64().transposed(design * units.scale) * scales[..., None, :]
+        rows = colour.in_float64().transposed(design * units.scale[..., None, :])
+        rows = rows * scales[..., None, :]
         rows, rest = rows[..., self.order].tensor_split([self.head], -1)
         basis = torch.linalg.svd(rest[len(rest) // 2].mT, full_matrices=False).U
         rows, self.basis = torch.cat([rows, rest @ basis], -1), _cast(basis, dtype)
@@ -86,7 +87,8 @@ class FlowTransport:
         root = torch.linalg.cholesky(precision.flip(-2, -1)).mT.flip(-2, -1)
         diagonal = root.diagonal(0, -2, -1)
         added = (diagonal.square() - 1).clamp(min=MIN_PRECISION)
-        values = torch.cat([values[:1] - design @ units.loc.double(), values[1:]]).movedim(0, -1)
+        expected = (design @ units.loc.double()[..., None])[..., 0]
+        values = torch.cat([values[:1] - expected, values[1:]]).movedim(0, -1)
         pull = torch.linalg.solve_triangular(root.mT, rows.mT @ values, upper=True)
         self.readings = (diagonal / added * pull.movedim(-1, 0)).to(dtype)
         self.log_precision = added.log().to(dtype)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pyro_opflow.flows.layers import Rescale
 from pyro_opflow.flows.warp import REACH
 
 TABLE, NODES, ROUNDS, DAMPING = 1025, 25, 10, 0.6
@@ -15,41 +16,42 @@ READ_AT_ONCE = 4096
 def unwarp(
     design: Tensor,
     values: Tensor,
-    mean: Tensor,
+    units: Rescale,
     root: Callable[[Tensor], Tensor],
     warp: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
     """Readings of ``v`` that stand in for those of ``warp(v)``, by expectation propagation.
 
-    ``v`` is Gaussian, with `mean` and a root of its covariance whose rows `root` gives. Each
+    ``v`` is Gaussian, and `root` gives rows of a root of its covariance before its `units`. Each
     value that is read gets one Gaussian factor for its ``v`` and one for its warped ``u``, which
     keep both moments.
     """
-    is_read = design.any(-2)
+    is_read, size = design.any(-2), design.shape[-1]
     read = is_read.double().argsort(dim=-1, descending=True, stable=True)
     read = read[..., : max(int(is_read.sum(-1).max()), 1)]
     rows = design.take_along_dim(read[..., None, :], -1)
     levels = torch.linspace(-REACH, REACH, TABLE).to(design)
     columns = read.unique()
     table = torch.cat(
-        [warp(few[:, None].expand(-1, len(mean)))[:, columns] for few in levels.split(64)]
+        [warp(few[:, None].expand(-1, size))[:, columns] for few in levels.split(64)]
     )
     table = table.double().T
-    flat = (part.reshape(-1, *part.shape[read.ndim - 1 :]) for part in (read, rows, values))
+    loc, scale = (own.double().expand(is_read.shape).gather(-1, read) for own in (units.loc, units.scale))
+    flat = (part.reshape(-1, *part.shape[read.ndim - 1 :]) for part in (read, rows, values, loc, scale))
     parts = (part.split(max(1, READ_AT_ONCE // read.shape[-1])) for part in flat)
     factors = [
         _propagate(
             own_rows,
             own_values,
-            mean[own],
-            root(own),
+            mean,
+            sd[..., None] * root(own),
             table[torch.searchsorted(columns, own.contiguous())],
             levels,
         )
-        for own, own_rows, own_values in zip(*parts, strict=True)
+        for own, own_rows, own_values, mean, sd in zip(*parts, strict=True)
     ]
     precision, pull = torch.cat(factors, 1).view(2, *read.shape)
-    design = design.new_zeros(*read.shape, len(mean))
+    design = design.new_zeros(*read.shape, size)
     return design.scatter(-1, read[..., None], precision.sqrt()[..., None]), pull / precision.sqrt()
 
 

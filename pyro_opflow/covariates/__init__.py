@@ -1,0 +1,1 @@
+"""How a prior follows its covariates: from their values to a mean, a spread and a code."""

@@ -1,0 +1,195 @@
+"""What the covariates say of a function: its mean, its spread, and a code for its shape."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from pyro_opflow.covariates.encoder import Encoder
+from pyro_opflow.covariates.regression import KernelRegression
+from pyro_opflow.data.covariate import Covariate
+from pyro_opflow.domains.interpolation import Resampling, Stencil
+
+LEADING, MIXED, MAX_LOG_SCALE = 4, 8, 4.0
+NUMBERS_AT_ONCE = 2**22
+
+
+class Context(nn.Module):
+    """`loc` and `scale` are ``(..., value)``: in standard units, and in coarse-to-fine order."""
+
+    tag = "context"
+    loc: Tensor
+    scale: Tensor
+    code: Tensor
+
+    def __init__(self, loc: Tensor, scale: Tensor, code: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("loc", loc)
+        self.register_buffer("scale", scale)
+        self.register_buffer("code", code)
+
+    @property
+    def parts(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.loc, self.scale, self.code
+
+    def take(self, rows: Tensor) -> Context:
+        """`rows` count through the flattened batch."""
+        return Context(*(part.reshape(-1, part.shape[-1])[rows] for part in self.parts))
+
+
+class Clues(NamedTuple):
+    """What a `Refiner` works from.
+
+    :ivar local: ``(..., point, channel)``: the covariates that are functions on the grid.
+    :ivar scores: The components of the kernel regression's mean, and `doubt` its variance.
+    """
+
+    features: Tensor
+    local: Tensor
+    scores: Tensor
+    doubt: Tensor
+
+
+class Refiner(nn.Module):
+    """A network for each value's mean and spread. It reads the covariates around that value.
+
+    :param near: ``(value, neighbour)``: the grid points nearest to each value.
+    :param places: ``(value, feature)``, which say where it lies.
+    :param unit: The sd that the regression leaves at each value.
+    :param channels: Of the covariates on the grid; and `code`, the length of the others' code.
+    """
+
+    tag = "refiner"
+    near: Tensor
+    places: Tensor
+    unit: Tensor
+
+    def __init__(
+        self, near: Tensor, places: Tensor, unit: Tensor, channels: int, code: int, width: int
+    ) -> None:
+        super().__init__()
+        self.channels, self.code, self.width = channels, code, width
+        self.register_buffer("near", near)
+        self.register_buffer("places", places)
+        self.register_buffer("unit", unit)
+        self.mixing = nn.Parameter(torch.eye(channels, min(channels, MIXED)))
+        self.whole = nn.Linear(code, width)
+        self.place = nn.Linear(places.shape[1], width)
+        self.around = nn.Linear(near.shape[1] * min(channels, MIXED) + 1, width)
+        self.hidden = nn.Linear(width, width)
+        self.head = nn.Linear(width, 2)
+        nn.init.zeros_(self.head.weight)
+        nn.init.zeros_(self.head.bias)
+
+    def forward(
+        self, code: Tensor, local: Tensor, mean: Tensor, values: Tensor | slice = slice(None)
+    ) -> tuple[Tensor, Tensor]:
+        """A better `mean` at some `values`, and the log of the spread in `unit`."""
+        around = (local @ self.mixing)[..., self.near[values], :].flatten(-2)
+        own = self.around(torch.cat([around, mean[..., None]], -1))
+        inputs = own + self.whole(code)[..., None, :] + self.place(self.places[values])
+        shift, log_scale = self.head(silu(self.hidden(silu(inputs)))).unbind(-1)
+        return mean + self.unit[values] * shift, MAX_LOG_SCALE * (log_scale / MAX_LOG_SCALE).tanh()
+
+
+class Response(nn.Module):
+    """Maps rows of covariates to their `Context`.
+
+    :param span: ``(2, code)``: the examples' range. Networks see nothing outside it.
+    :param centre: What is left of the examples' mean, in units of their scales.
+    :param corners: With `weights`, the `Stencil` from coarse-to-fine order to the prior's grid.
+    """
+
+    tag = "response"
+    span: Tensor
+    centre: Tensor
+    corners: Tensor
+    weights: Tensor
+
+    def __init__(
+        self,
+        encoders: Sequence[Encoder],
+        regression: KernelRegression,
+        refiner: Refiner | None,
+        span: Tensor,
+        centre: Tensor,
+        corners: Tensor,
+        weights: Tensor,
+    ) -> None:
+        super().__init__()
+        self.encoders: Any = nn.ModuleList(encoders)
+        self.regression, self.refiner = regression, refiner
+        self.register_buffer("span", span)
+        self.register_buffer("centre", centre)
+        self.register_buffer("corners", corners)
+        self.register_buffer("weights", weights)
+
+    @property
+    def covariates(self) -> list[Covariate]:
+        return [encoder.covariate for encoder in self.encoders]
+
+    def forward(self, rows: Tensor) -> Context:
+        flat, parts = rows.reshape(-1, rows.shape[-1]).to(self.span.device), []
+        for own in flat.split(self.rows_at_once(rows.shape[-1])):
+            features, local = encoded(self.encoders, own)
+            parts.append(self.context(Clues(features, local, *self.regression(features))).parts)
+        whole = map(torch.cat, zip(*parts, strict=True))
+        return Context(*(part.view(*rows.shape[:-1], part.shape[-1]) for part in whole))
+
+    def rows_at_once(self, width: int) -> int:
+        size = 64 * max(len(self.centre), width) + 4 * len(self.regression.centres)
+        return 1 + NUMBERS_AT_ONCE // size
+
+    def context(self, clues: Clues) -> Context:
+        code = code_of(clues).to(self.span).clamp(*self.span)
+        loc, scale = clues.scores.to(code) @ self.regression.basis, (1 + clues.doubt).sqrt().to(code)
+        if self.refiner:
+            loc, log_scale = self.refiner(code, clues.local.to(code), loc)
+            scale = scale * log_scale.exp()
+        return Context(loc + scale * self.centre, scale.expand_as(loc), code)
+
+    def typical(self) -> Context:
+        """For some stand-ins of the examples, with every covariate on the grid at its mean."""
+        features = self.regression.centres[: 1 + NUMBERS_AT_ONCE // 4 // len(self.centre)][:256]
+        curves = [own for own in self.encoders if own.covariate.points > 1]
+        local = _local(curves, [own.centre for own in curves], features[0])
+        local = local.expand(len(features), -1, -1)
+        return self.context(Clues(features, local, *self.regression(features)))
+
+    def placed(self, values: Tensor) -> Tensor:
+        return Stencil(self.corners, self.weights)(values)
+
+    def on(self, move: Resampling) -> Response:
+        """Its covariates stay on the grid that it learned from."""
+        new, (corners, weights) = copy.deepcopy(self), move.stencil
+        starts = torch.arange(0, self.corners.shape[1], move.old.size)[:, None]
+        corners = (corners[:, None] + starts).flatten(1)
+        new.corners = self.corners[:, corners].flatten(0, 1)
+        new.weights = (self.weights[:, corners] * weights.repeat(1, len(starts))).flatten(0, 1)
+        return new
+
+
+def encoded(encoders: Sequence[Encoder], rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The features of ``(function, number)`` rows, and the covariates that lie on the grid."""
+    columns = rows.double().split([encoder.covariate.width for encoder in encoders], -1)
+    pairs = [encoder(own) for encoder, own in zip(encoders, columns, strict=True)]
+    features = torch.cat([pair[0] for pair in pairs], -1)
+    return features, _local(encoders, [pair[1] for pair in pairs], features)
+
+
+def code_of(clues: Clues) -> Tensor:
+    return torch.cat([clues.features.to(clues.scores), clues.scores[..., :LEADING]], -1)
+
+
+def _local(encoders: Sequence[Encoder], filled: Sequence[Tensor], like: Tensor) -> Tensor:
+    curves = [
+        own.unflatten(-1, (-1, encoder.covariate.points)).mT
+        for encoder, own in zip(encoders, filled, strict=True)
+        if encoder.covariate.points > 1
+    ]
+    return torch.cat(curves, -1).float() if curves else like[..., None, :0].float()

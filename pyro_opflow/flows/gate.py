@@ -1,0 +1,106 @@
+"""A Gaussian mixture's opinion of one level, given the coarser ones."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.special import ndtr, ndtri
+
+from pyro_opflow.covariates.response import Context
+from pyro_opflow.flows.bijections import MAX_LOG_SCALE, SPLINE_RANGE, Spline
+
+KNOTS_REACH, TAIL = 1.6, 1e-4
+
+
+class Forecast(NamedTuple):
+    """Of a level's innovations, by each component: ``(..., component, target)``."""
+
+    weights: Tensor
+    means: Tensor
+    variances: Tensor
+
+    def parameters(self, bins: int) -> Tensor:
+        """Those of the `Spline` that has the blend's mean and sd, and its quantiles at the knots."""
+        mean = (self.weights * self.means).sum(-2, keepdim=True)
+        offsets = self.means - mean
+        variance = (self.weights * (self.variances + offsets.square())).sum(-2, keepdim=True)
+        log_sd = (variance.log() / 2).clamp(-0.9 * MAX_LOG_SCALE, 0.9 * MAX_LOG_SCALE)
+        unsquashed = log_sd * (1 - (log_sd / MAX_LOG_SCALE).square()).rsqrt()
+        affine = torch.cat([mean, unsquashed], -2).mT
+        if not bins:
+            return affine
+        places = torch.linspace(-KNOTS_REACH, KNOTS_REACH, bins - 1, device=mean.device).to(mean)
+        precisions = self.variances.rsqrt()[..., None]
+        ratios = precisions * variance.sqrt()[..., None]
+        z, weights = places * ratios - offsets[..., None] * precisions, self.weights[..., None]
+        # A share of a plain Gaussian keeps the knots apart, and inside the spline's range.
+        below = (weights * ndtr(z)).sum(-3).lerp(ndtr(places), 100 * TAIL)
+        bells = (weights * ratios * (-z.square().clamp(max=40) / 2).exp()).sum(-3)
+        scores = ndtri(below)
+        slopes = -scores.square() / 2 - bells.lerp((-places.square() / 2).exp(), 100 * TAIL).log()
+        widths, heights = (_log_gaps(own) for own in (scores, places.expand_as(scores)))
+        return torch.cat([affine, widths, heights, slopes], -1)
+
+
+class Gate(nn.Module):
+    """The coarser innovations say which component a function is from, and so what comes next.
+
+    :param weight: ``(source, component, source + target)``. With `bias`, it maps the coarser
+        innovations to each component's white noise for them, and to its means for the level.
+    :param logits: ``(component, 1)``: its log share, less the log of its normalising constant.
+    :param variances: ``(component, target)``.
+    """
+
+    tag = "gate"
+    weight: Tensor
+    bias: Tensor
+    logits: Tensor
+    variances: Tensor
+
+    def __init__(
+        self, weight: Tensor, bias: Tensor, logits: Tensor, variances: Tensor, bins: int
+    ) -> None:
+        super().__init__()
+        self.bins = bins
+        self.register_buffer("weight", weight)
+        self.register_buffer("bias", bias)
+        self.register_buffer("logits", logits)
+        self.register_buffer("variances", variances)
+
+    def forward(self, innovations: Tensor, context: Context | None = None) -> Tensor:
+        return self.forecast(innovations).parameters(self.bins)
+
+    def forecast(self, innovations: Tensor) -> Forecast:
+        both = (innovations @ self.weight.flatten(1)).unflatten(-1, self.bias.shape) + self.bias
+        white, means = both.tensor_split([len(self.weight)], -1)
+        logits = self.logits - white.square().sum(-1, keepdim=True) / 2
+        logits = (logits - logits.detach().amax(-2, keepdim=True)).clamp(min=-30)
+        return Forecast(logits.softmax(-2), means, self.variances)
+
+
+class Gated(nn.Module):
+    """A `network` that improves on a `gate`, whose shift and scale it sees."""
+
+    tag = "gated"
+
+    def __init__(self, gate: Gate, network: nn.Module) -> None:
+        super().__init__()
+        self.gate, self.network = gate, network
+
+    def forward(self, innovations: Tensor, context: Context | None = None) -> Tensor:
+        return improved(self.gate(innovations), self.network, innovations, context)
+
+
+def improved(base: Tensor, network: nn.Module, *inputs: Any) -> Tensor:
+    """A gate's parameters, `base`, as the `network` changes them."""
+    shift, rest = network(*inputs, base[..., :2]).tensor_split([1], -1)
+    return base + torch.cat([Spline(base[..., :2]).scale[..., None] * shift, rest], -1)
+
+
+def _log_gaps(knots: Tensor) -> Tensor:
+    ends = pad(pad(knots, (1, 0), value=-SPLINE_RANGE), (0, 1), value=SPLINE_RANGE)
+    gaps = ends.diff().log()
+    return gaps - gaps.mean(-1, keepdim=True)

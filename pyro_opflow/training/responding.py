@@ -1,0 +1,172 @@
+"""Learning how the examples' mean and spread follow their covariates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot
+from torch.special import ndtr
+
+from pyro_opflow.covariates.regression import KernelRegression
+from pyro_opflow.covariates.response import Clues, Context, Refiner, Response, code_of, encoded
+from pyro_opflow.domains.ordering import nearest
+from pyro_opflow.training.kernel_regression import regress_on, O
+from pyro_opflow.training.loop import TOLERANCE, Batch, Objective, Trainer
+from pyro_opflow.training.standard import Standard
+
+WIDTH, NEIGHBOURS, WAVES = O.get('W',64), 7, 8
+MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = O.get('S',3000), O.get('lr',5e-3), O.get('wd',0.1)
+ROWS_PER_BATCH, VALUES_PER_ROW, VALUES_PER_CHECK = 128, 24, 60_000
+SHUFFLED_VALUES = 2**18
+
+
+class Responses:
+    """A kernel regression, and a network that refines it where that pays.
+
+    The flow learns from residuals, which must be as large as those of new functions will be. So
+    each example's mean comes from a regression that did not see it, or others of its kind.
+    """
+
+    def __init__(self, data: Standard, trainer: Trainer) -> None:
+        examples = data.examples
+        assert examples.covariates
+        self.data, self.trainer, self.encoders = data, trainer, examples.covariates.encoders
+        features, local = examples.covariates.encoded()
+        regressed = regress_on(
+            self.encoders, features, data.values, examples.kinds, examples.held_out
+        )
+        self.regressed = regressed = trainer.group.agree(regressed)
+        self.basis = regressed.final.basis
+        self.clues = Clues(features, local, regressed.scores, regressed.doubt)
+        self.code = code_of(self.clues)
+        self.steps = 0
+
+    def judged(self) -> tuple[Response, Context]:
+        """From the examples that are not held out; and the context of all the examples."""
+        held_out = self.data.examples.held_out
+        refiner = self._refiner()
+        rows = held_out.nonzero()[: VALUES_PER_CHECK // VALUES_PER_ROW, 0]
+        values = self._some_values(VALUES_PER_CHECK // len(rows))
+        unseen = self._batch(rows, values)
+
+        @torch.no_grad()
+        def losses(refiner: Refiner) -> Tensor:
+            return _losses(refiner, unseen)
+
+        before = losses(refiner)
+        objective = self._objective(~held_out, MAX_STEPS, lambda own: losses(own).mean().item())
+        steps = self.trainer.minimise(refiner, objective)
+        gain = before - losses(refiner)
+        if O.get('v'): print('refiner',steps,float(before.mean()),float(gain.mean()),float(gain.std()/len(gain)**.5))
+        if self.trainer.group.agree(bool(gain.mean() > max(gain.std() / len(gain) ** 0.5, TOLERANCE))):
+            self.steps = steps
+        return self._response(self.regressed.judged, refiner if self.steps else None)
+
+    def completed(self, judged: Response) -> Response:
+        """With the regression on all the examples, which needs no more training."""
+        parts = judged.span, judged.centre, judged.corners, judged.weights
+        return Response(self.encoders, self.regressed.final, judged.refiner, *parts)
+
+    def relearned(self, stretch: float) -> tuple[Response, Context]:
+        """From all the examples, with `stretch` times as many steps as suited the `judged` one."""
+        refiner = self._refiner() if self.steps else None
+        if refiner:
+            everything = self.data.examples.held_out | True
+            self.trainer.minimise(refiner, self._objective(everything, round(stretch * self.steps), None))
+        return self._response(self.regressed.final, refiner)
+
+    @torch.no_grad()
+    def _response(
+        self, regression: KernelRegression, refiner: Refiner | None
+    ) -> tuple[Response, Context]:
+        data, span = self.data, torch.stack(self.code.aminmax(dim=0))
+        places = data.order.argsort()[None], torch.ones_like(data.noise)[None]
+        response = Response(self.encoders, regression, refiner, span, 0 * data.noise, *places)
+        parts = zip(*(own.split(response.rows_at_once(0)) for own in self.clues), strict=True)
+        contexts = [response.context(Clues(*own)).parts for own in parts]
+        loc, scale, code = map(torch.cat, zip(*contexts, strict=True))
+        response.centre = ((data.values - loc) / scale).mean(0)
+        return response, Context(loc.addcmul_(scale, response.centre), scale, code)
+
+    def _refiner(self) -> Refiner:
+        data, clues, grid = self.data, self.clues, self.data.examples.grid
+        channels, position = clues.local.shape[-1], data.sites[:, 1:]
+        count = min(NEIGHBOURS if grid.ndim == 1 else 1 + 4 * grid.ndim, grid.size)
+        near = nearest(grid.unit_points.to(position), position, count).sort(1).values
+        waves = torch.cos(math.pi * position[..., None] * torch.arange(1, WAVES + 1).to(position))
+        places = torch.cat([one_hot(data.sites[:, 0].long()), waves.flatten(1)], 1)
+        some = slice(1 + 2**23 // len(position))
+        misses = (data.values[some] - clues.scores[some] @ self.basis) / (1 + clues.doubt[some]).sqrt()
+        unit = (misses.square().mean(0) + data.noise.square()).sqrt()
+        refiner = Refiner(near[:, : count * bool(channels)], places, unit, channels, self.code.shape[1], WIDTH)
+        return refiner.to(data.values)
+
+    def _objective(self, rows: Tensor, steps: int, validate) -> Objective:
+        rows = rows.nonzero()[:, 0]
+
+        def batches(count: int) -> Iterable[Batch]:
+            for own in rows[torch.randint(len(rows), (count, ROWS_PER_BATCH), device=rows.device)]:
+                yield self._batch(own, self._some_values(VALUES_PER_ROW))
+
+        name = "response" + " again" * (not validate)
+        return Objective(
+            name, lambda *a: _losses(*a).mean(), batches, validate, steps, LEARNING_RATE, WEIGHT_DECAY, 0.5
+        )
+
+    def _some_values(self, count: int) -> Tensor:
+        return torch.randperm(len(self.data.noise), device=self.code.device)[:count]
+
+    def _batch(self, rows: Tensor, values: Tensor) -> Batch:
+        data, clues = self.data, self.clues
+        truth, seen = (own[rows[:, None], values] for own in (data.values, data.seen))
+        truth = truth + data.noise[values] * torch.randn_like(truth)
+        mean, widening = clues.scores[rows] @ self.basis[:, values], (1 + clues.doubt[rows]).sqrt()
+        local = clues.local[rows].to(truth)
+        return self.code[rows], local, mean, values.expand(len(rows), -1), widening, truth, seen
+
+
+def _losses(refiner: Refiner, batch: Batch) -> Tensor:
+    code, local, mean, values, widening, truth, seen = batch
+    loc, log_scale = refiner(code, local, mean, values[0])
+    unit = refiner.unit[values[0]]
+    miss, scale = (truth - loc) / unit, widening * log_scale.exp()
+    if O.get('loss')=='nll': return (((miss/scale).square()/2+scale.log())*seen).mean(1)
+    if O.get('loss')=='both': return ((crps(miss,scale)+.1*(((miss/scale).square()+.1).sqrt()+scale.log()))*seen).mean(1)
+    return (crps(miss, scale) * seen).mean(1)
+
+
+def crps(miss: Tensor, sd: Tensor) -> Tensor:
+    """Of a Gaussian forecast whose mean misses by that much."""
+    z = miss / sd
+    bell = (-z.square().clamp(max=60) / 2).exp() * (2 / math.pi) ** 0.5
+    return miss * (2 * ndtr(z) - 1) + sd * (bell - math.pi**-0.5)
+
+
+@torch.no_grad()
+def importances(response: Response, data: Standard) -> dict[str, list[float]]:
+    """For each covariate, how much shuffling it raises the held-out CRPS, and the standard error."""
+    examples = data.examples
+    assert examples.covariates
+    rows = examples.held_out.nonzero()[: max(32, SHUFFLED_VALUES // examples.size), 0]
+    table, values, seen = examples.covariates.rows[rows], data.values[rows], data.seen[rows]
+
+    def losses(table: Tensor) -> Tensor:
+        context = response(table)
+        return (crps(values - context.loc, context.scale * spread) * seen).sum(1)
+
+    context = response(table)
+    spread = ((values - context.loc) / context.scale).square().mean(0).sqrt() + data.noise
+    base, found, start = losses(table), {}, 0
+    kinds = examples.kinds[rows].unique(return_inverse=True)[1]
+    for covariate in response.covariates:
+        own, start = slice(start, start + covariate.width), start + covariate.width
+        others = torch.randint(len(examples.values), (len(rows),), device=rows.device)
+        shuffled = table.clone()
+        shuffled[:, own] = examples.covariates.rows[others, own]
+        rises = (losses(shuffled) - base) / base.sum()
+        error = kinds.bincount(rises - rises.mean()).norm()
+        found[covariate.name] = [float(rises.sum()), float(error)]
+    return found
