@@ -73,23 +73,39 @@ def sample_batches(
     progress: bool,
     ess: float = Sampler.ess,
 ) -> Iterator[tuple[Tensor, Posteriors]]:
-    """The positions of some functions and their posteriors, until all have had their turn."""
+    """The positions of some functions and their posteriors, until all have had their turn.
+
+    Importance sampling comes first, and MCMC takes the functions that fail its diagnostics.
+    """
     size = regressions.batch_size(prior, _most_readings(observations))
     order = observations.counts.argsort(stable=True)
     detail = prior.detail if observations.others.stencil.off_grid.any() else None
+    left = torch.ones_like(order, dtype=torch.bool)
     with tqdm(total=len(order), desc="impute", unit="function", disable=not progress) as bar:
-        for rows in order.split(size):
-            readings = _whitened(prior, observations.readings(rows), noise, detail)
-            outcomes = regressions.sample_each(prior.take(rows), *readings, ess)
-            for problems, run, ending, figures, converged in outcomes:
-                if ending is Ending.INTERRUPT or figures is None:
-                    raise KeyboardInterrupt
-                paths = run.paths()[0]
-                kept = torch.linspace(0, paths.shape[2] - 1, CHAINS * DRAWS // paths.shape[1])
-                draws = paths[:, :, kept.round().long()].reshape(len(paths), CHAINS, DRAWS, -1)
-                rhat, least = figures.rhat.amax(1).to(draws), figures.ess.amin(1).to(draws)
-                yield rows[problems], Posteriors(draws, rhat, least, converged)
-                bar.update(len(draws))
+        for method in _weighed, _sampled:
+            for rows in order[left[order]].split(size) if left.any() else ():
+                readings = _whitened(prior, observations.readings(rows), noise, detail)
+                for problems, posteriors in method(prior.take(rows), *readings, ess):
+                    left[rows[problems]] = False
+                    yield rows[problems], posteriors
+                    bar.update(len(problems))
+
+
+def _weighed(*problems: Any) -> Iterator[tuple[Tensor, Posteriors]]:
+    for passed, sample in regressions.weigh_each(*problems, DRAWS):  # type: ignore[call-arg]
+        draws = sample.draws
+        yield passed, Posteriors(draws, sample.rhat.to(draws), sample.ess.to(draws), passed >= 0)
+
+
+def _sampled(*problems: Any) -> Iterator[tuple[Tensor, Posteriors]]:
+    for done, run, ending, figures, converged in regressions.sample_each(*problems):
+        if ending is Ending.INTERRUPT or figures is None:
+            raise KeyboardInterrupt
+        paths = run.paths()[0]
+        kept = torch.linspace(0, paths.shape[2] - 1, CHAINS * DRAWS // paths.shape[1])
+        draws = paths[:, :, kept.round().long()].reshape(len(paths), CHAINS, DRAWS, -1)
+        rhat, least = figures.rhat.amax(1).to(draws), figures.ess.amin(1).to(draws)
+        yield done, Posteriors(draws, rhat, least, converged)
 
 
 def warn_of_failures(labels: pd.Index, failed: Tensor, where: str) -> None:

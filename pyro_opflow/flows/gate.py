@@ -97,7 +97,8 @@ class Gated(nn.Module):
 def improved(base: Tensor, network: nn.Module, *inputs: Any) -> Tensor:
     """A gate's parameters, `base`, as the `network` changes them."""
     shift, rest = network(*inputs, base[..., :2]).tensor_split([1], -1)
-    return base + torch.cat([Spline(base[..., :2]).scale[..., None] * shift, rest], -1)
+    change = torch.cat([Spline(base[..., :2]).scale[..., None] * shift, rest], -1)
+    return change + pad(base, (0, change.shape[-1] - base.shape[-1]))
 
 
 def _log_gaps(knots: Tensor) -> Tensor:

@@ -108,7 +108,7 @@ class OpFlowTransform(TransformModule):
 
     def forward_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         batch = np.broadcast_shapes(shape[: -len(self.shape)], self.batch_shape)
-        return *batch, *shape[-len(self.shape) :]
+        return torch.Size((*batch, *shape[-len(self.shape) :]))
 
     def inverse_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
         return self.forward_shape(shape)

@@ -15,6 +15,7 @@ from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc import tempering
 from pyro_opflow.mcmc.cycle import Cycle
 from pyro_opflow.mcmc.driver import Outcome, Run, drive
+from pyro_opflow.mcmc.importance import Weighted, weigh
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.state import Kernel, State
 from pyro_opflow.transport.fitting import fit
@@ -67,16 +68,27 @@ class Regressions:
         return replace(self, prior=prior, design=design, values=values, transport=transport)
 
 
+def weigh_each(
+    prior: Any, design: Tensor, values: Tensor, ess: float, draws: int
+) -> Iterator[tuple[Tensor, Weighted]]:
+    """Those functions that importance sampling serves, with `draws` for each chain."""
+    return weigh(*_target(prior, design, values), SAMPLER.chains, draws, ess)
+
+
 def sample_each(prior: Any, design: Tensor, values: Tensor, ess: float) -> Iterator[Outcome]:
+    target, like = _target(prior, design, values)
+    state, sampler = tempering.start(target, like, SAMPLER.chains, POOL), replace(SAMPLER, ess=ess)
+    return drive(Run.of(target, state, sampler), sampler)
+
+
+def _target(prior: Any, design: Tensor, values: Tensor) -> tuple[Regressions, Tensor]:
+    """Also a tensor like the walkers' positions."""
     flow, size, walkers = prior.flow, design.shape[-1], SAMPLER.chains * SAMPLER.walkers  # type: ignore[operator]
     transport = fit(flow, design[None], values[None, None]) if isinstance(flow, Flow) else None
     kernel = Cycle(places=places_on(prior, size) if transport else None)
     readings = design.to(prior.dtype), values.to(prior.dtype)
     target = Regressions(prior, *readings, transport, kernel, BUDGET / max(size, 48))
-    like = readings[0].new_empty(len(design), walkers, prior.white_shape.numel())
-    state = tempering.start(target, like, SAMPLER.chains, POOL)
-    sampler = replace(SAMPLER, ess=ess)
-    return drive(Run.of(target, state, sampler), sampler)
+    return target, readings[0].new_empty(len(design), walkers, prior.white_shape.numel())
 
 
 def batch_size(prior: Any, readings: int) -> int:

@@ -18,7 +18,8 @@ from pyro_opflow.training.levels import Levels, bins_of
 from pyro_opflow.training.mixture import Mixture, leading_scores, memberships
 from pyro_opflow.training.validation import shuffled
 
-GATED_VALUES, DECIDING_VALUES, MAX_ROWS = 80, 8, 16_000
+from pyro_opflow.training.kernel_regression import O
+GATED_VALUES, KNOTTED_VALUES, DECIDING_VALUES, MAX_ROWS = O.get("G",80), O.get("Kn",4), 8, 16_000
 COUNTS, LEAST_MEMBERS, MAX_RUNS = (2, 4, 8, 16, 32), 10, 4
 FOLDS, ENOUGH_VALIDATION = 5, 1500
 # How many examples a component's covariance borrows from the pooled one, and from a diagonal one.
@@ -116,7 +117,7 @@ class Gating(NamedTuple):
         own = list(zip(gated_levels(len(examples.noise)), self.borrowings, strict=True))
         chosen = Forecasts(*(torch.cat([p[i, :, level] for level, i in own], 1) for p in forecasts))
         return {
-            level.start: chosen.gate(counts, level, bins_of(level))
+            level.start: chosen.gate(counts, level, bins_of(level) * (level.stop <= KNOTTED_VALUES))
             for (level, _), gain in zip(own, self.gains.mean(1), strict=True)
             if gain > 0
         }
@@ -136,7 +137,7 @@ def _sample(examples: Levels) -> tuple[Tensor, Tensor]:
 
 def _fitted(scores: Tensor, innovations: Tensor, count: int) -> tuple[Tensor, Forecasts]:
     """Several runs of EM are pooled, which evens out their luck."""
-    runs = min(MAX_RUNS, COUNTS[-1] // count)
+    runs = min(MAX_RUNS, max(1,O.get("E",32) // count))
     members = torch.cat([memberships(scores, count) for _ in range(runs)], 1)
     mixture, own = Mixture.of(innovations, members), gated_levels(innovations.shape[1])
     starts = [level.start for level in own for _ in range(level.start, level.stop)]
