@@ -1,6 +1,7 @@
 from . import datasets, parts
 from .api.calibrate import calibrate
 from .api.check import check
+from .api.effect import effect
 from .api.fill import fill
 from .api.find_map import find_map
 from .api.fit import fit
@@ -38,6 +39,7 @@ __all__ = [
     "calibrate",
     "check",
     "datasets",
+    "effect",
     "f2id",
     "fill",
     "find_map",

@@ -5,7 +5,8 @@ from examples import HOURS, regimes
 
 import pyro_opflow as opflow
 from pyro_opflow.flows.flow import Flow
-from pyro_opflow.training import levels
+from pyro_opflow.training import levels, responding
+from pyro_opflow.training.gating import Gating
 
 matplotlib.use("agg")
 
@@ -20,12 +21,15 @@ def seeded():
 def brief(monkeypatch):
     """`fit` takes one round of steps for each level."""
     monkeypatch.setattr(levels, "MAX_STEPS", 25)
+    monkeypatch.setattr(responding, "MAX_STEPS", 25)
 
 
 @pytest.fixture
 def untrained(monkeypatch):
     """`fit` stops at the Gaussian."""
     monkeypatch.setattr(levels.Levels, "learn", lambda *_: None)
+    monkeypatch.setattr(Gating, "best", lambda *_: None)
+    monkeypatch.setattr(responding, "MAX_STEPS", 25)
 
 
 @pytest.fixture(scope="session")

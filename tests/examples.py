@@ -21,6 +21,7 @@ HOURS = opflow.Grid((12,), bounds=[(0, 11)], names=["hour"])
 X, Y, NOISE = torch.tensor([1.0, 4.5, 9.0]), torch.tensor([0.5, 1.4, -0.3]), 0.3
 QUIET = {"seed": 0, "progress": False}
 RIGHT_MODE = 0.2
+ARCH = np.sin(np.pi * np.arange(12) / 11)
 SAVED = Path(__file__).parent / "saved"
 
 
@@ -46,6 +47,18 @@ def regimes(count, seed=0):
 def rain(count, seed=0):
     """Dry for two thirds of `HOURS`, and otherwise of very uneven strength."""
     return np.expm1(1.5 * (gp_draws(count, HOURS.coords[0], 4.0, seed) - 0.4).clip(0))
+
+
+def trial(count, seed=0):
+    """Curves whose mean follows a dose, and whose spread and shape follow a group."""
+    rng = np.random.default_rng(seed + 1)
+    dose, idle, sign = rng.normal(size=(3, count))
+    group = rng.choice(["calm", "wild", "split"], count)
+    spread = np.where(group == "wild", 1, 0.3)[:, None] * gp_draws(
+        count, HOURS.coords[0], 3.0, seed
+    )
+    curves = np.outer(dose, ARCH) + spread + (np.sign(sign) * (group == "split"))[:, None]
+    return curves, {"dose": dose, "group": group, "idle": idle}
 
 
 def hat_functions(x, axis=HOURS.coords[0]):
@@ -84,8 +97,11 @@ def randomise(monkeypatch):
             weight.data += 0.05 * torch.randn_like(weight)
         return module
 
-    monkeypatch.setattr(Levels, "learn", lambda own, level, *_: (shake(own._coupling(level)), 1))
-    monkeypatch.setattr(Levels, "relearn", lambda own, level, *_: shake(own._coupling(level)))
+    def shaken(own, level, *_):
+        return own._joined(level, shake(own._network(level)))
+
+    monkeypatch.setattr(Levels, "learn", lambda *arguments: (shaken(*arguments), 1))
+    monkeypatch.setattr(Levels, "relearn", shaken)
     monkeypatch.setattr(Trainer, "minimise", lambda _, module, objective: shake(module) and 1)
 
 

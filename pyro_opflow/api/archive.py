@@ -12,7 +12,6 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from pyro_opflow.api.regression import NOISE_LOG_SD, TYPICAL_NOISE, screen
-from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.data.covariates import matched_rows
 from pyro_opflow.data.functions import read_functions
 from pyro_opflow.data.matching import brief
@@ -27,6 +26,7 @@ from pyro_opflow.mcmc.stopping import Ending
 from pyro_opflow.ppl import regressions
 from pyro_opflow.ppl.advice import ConvergenceWarning
 from pyro_opflow.priors.base import FunctionPrior, check_single
+from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.training.gaussian import covariance_of
 from pyro_opflow.training.marginal import affordable, batches, log_density
 

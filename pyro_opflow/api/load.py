@@ -2,16 +2,16 @@
 
 from os import PathLike
 
-from pyro_opflow.domains.detail import Detail
-from pyro_opflow.domains.kernels import Kernel
-from pyro_opflow.flows.conditioners import Given, LevelConditioner, Summary, Unconditional
-from pyro_opflow.flows.gate import Gate, Gated
 from pyro_opflow.covariates.encoder import Encoder
 from pyro_opflow.covariates.regression import KernelRegression
 from pyro_opflow.covariates.response import Context, Refiner, Response
+from pyro_opflow.domains.detail import Detail
+from pyro_opflow.domains.kernels import Kernel
+from pyro_opflow.flows.conditioners import Given, LevelConditioner, Summary, Unconditional
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import DenseFactor
 from pyro_opflow.flows.flow import Flow
+from pyro_opflow.flows.gate import Gate, Gated
 from pyro_opflow.flows.layers import ActNorm, Colour, Rescale, Whiten
 from pyro_opflow.flows.limits import Confine, Saturate
 from pyro_opflow.flows.operator import NeuralOperator

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from torch import Tensor
 
-PRIOR_DRAWS = 1000
+PRIOR_DRAWS, BAND = 1000, 1.645  # A 90% band reaches this many sd.
 INK, TRUTH = "#1b2430", "#d1495b"
 
 
@@ -120,6 +120,51 @@ def gallery(prior: FunctionPrior, rows: dict[str, Tensor]) -> Figure:
     return panels[0, 0].get_figure(root=True)
 
 
+def contrasts(mean: xr.DataArray, error: xr.DataArray, ax: Any) -> Figure:
+    """Changes from the first entry of the first dimension, with their standard errors."""
+    name, axes = str(mean.dims[0]), [str(dim) for dim in mean.dims[1:] if dim != "channel"]
+    labels = [f"{name} = {label}" for label in mean.indexes[name].astype(str)]
+    both = xr.concat([mean, error], "figure")
+    both = both.isel({axes.pop(): mean.shape[-1] // 2}) if len(axes) == 3 else both
+    both = both if "channel" in both.dims else both.expand_dims(channel=[""])
+    channels, places = both["channel"].values, [_plottable(both[axis].values) for axis in axes]
+    values = both.transpose("channel", name, "figure", ...).values[:, 1:]
+    is_curve = len(axes) == 1
+    panels = _panels(ax, *((len(channels), 1) if is_curve else (values[:, :, 0, 0, 0].size, 2)))
+    for rows, channel, own in zip(np.split(panels, len(channels)), channels, values, strict=True):
+        title = f"{channel}: " * bool(str(channel)) + f"change from {labels[0]}"
+        for number, (label, (change, sd)) in enumerate(zip(labels[1:], own, strict=True)):
+            if is_curve:
+                color = rows[0, 0].plot(*places, change, lw=2, label=label)[0].get_color()
+                band = change - BAND * sd, change + BAND * sd
+                rows[0, 0].fill_between(*places, *band, color=color, alpha=0.2, lw=0)
+                continue
+            (left, right), most = rows[number], abs(own[:, 0]).max()
+            mesh = left.pcolormesh(*places[::-1], change, cmap="RdBu_r", vmin=-most, vmax=most)
+            left.figure.colorbar(mesh, ax=left)
+            left.figure.colorbar(
+                right.pcolormesh(*places[::-1], sd, cmap="magma", vmin=0), ax=right
+            )
+            left.set_title(f"{label}\n{title}", parse_math=False)
+            right.set_title("standard error")
+        if is_curve:
+            rows[0, 0].axhline(0, color=INK, lw=0.8)
+            rows[0, 0].set_ylabel(title, parse_math=False)
+            _finish(rows[0, 0], mean[axes[0]])
+    return panels[0, 0].get_figure(root=True)
+
+
+def labelled(prior: FunctionPrior, values: Tensor, name: str, labels: Any = None) -> xr.DataArray:
+    """Functions along a first dimension, which has that `name` and any `labels`."""
+    coords = {"channel": list(prior.channels)} if prior.channels else {}
+    coords |= zip(prior.grid.names, prior.grid.coords, strict=True)  # type: ignore[arg-type]
+    name = f"{name}_value" if name in coords else name
+    array = xr.DataArray(
+        values.numpy(force=True), coords, (name, *coords), attrs=grid_attrs(prior.grid)
+    )
+    return array if labels is None else array.assign_coords({name: np.asarray(labels)})
+
+
 def _position(functions: xr.DataArray, dim: str, pick: Any) -> Any:
     labels = functions.get_index(dim)
     return pick if isinstance(pick, Integral) and pick not in labels else labels.get_loc(pick)
@@ -128,14 +173,9 @@ def _position(functions: xr.DataArray, dim: str, pick: Any) -> Any:
 def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[str]]:
     """Draws along the first dimension, and the names of the grid's axes."""
     if isinstance(source, FunctionPrior):
-        grid = source.grid
         with seeded(seed):
-            values = source.sample((PRIOR_DRAWS,)).reshape(-1, *source.event_shape)
-        coords = {"channel": list(source.channels)} if source.channels else {}
-        coords |= zip(grid.names, grid.coords, strict=True)  # type: ignore[arg-type]
-        return xr.DataArray(
-            values.numpy(force=True), coords, ("sample", *coords), attrs=grid_attrs(grid)
-        ), list(grid.names)
+            values = source.pooled(PRIOR_DRAWS).reshape(-1, *source.event_shape)
+        return labelled(source, values, "sample"), list(source.grid.names)
     if not hasattr(source, "posterior"):
         raise TypeError(f"plot takes a prior or a result with draws, not {type(source).__name__}")
     if site not in source.posterior:
@@ -214,10 +254,15 @@ def _curve(
             zorder=5,
             **style,
         )
-    ax.set_xlabel(axis + " (hours)" * (functions[axis].dtype.kind == "m"), parse_math=False)
+    _finish(ax, functions[axis])
+
+
+def _finish(ax: Axes, axis: xr.DataArray) -> None:
+    ax.set_xlabel(str(axis.name) + " (hours)" * (axis.dtype.kind == "m"), parse_math=False)
     ax.margins(x=0.01)
     ax.spines[["top", "right"]].set_visible(False)
-    ax.legend(frameon=False, fontsize="small")
+    for text in ax.legend(frameon=False, fontsize="small").get_texts():
+        text.set_parse_math(False)
 
 
 def _field(

@@ -1,6 +1,5 @@
 """A kernel regression of whole functions on features."""
 
-import torch
 from torch import Tensor, nn
 
 

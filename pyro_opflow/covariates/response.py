@@ -15,7 +15,7 @@ from pyro_opflow.covariates.regression import KernelRegression
 from pyro_opflow.data.covariate import Covariate
 from pyro_opflow.domains.interpolation import Resampling, Stencil
 
-LEADING, MIXED, MAX_LOG_SCALE = 4, 8, 4.0
+LEADING, MIXED, DONORS, MAX_LOG_SCALE = 4, 8, 32, 4.0
 NUMBERS_AT_ONCE = 2**22
 
 
@@ -100,14 +100,17 @@ class Refiner(nn.Module):
 class Response(nn.Module):
     """Maps rows of covariates to their `Context`.
 
+    :param examples: A sample of the examples' rows.
     :param span: ``(2, code)``: the examples' range. Networks see nothing outside it.
-    :param centre: What is left of the examples' mean, in units of their scales.
+    :param centre: With `sd`, the moments of what is left of the examples, in units of their scales.
     :param corners: With `weights`, the `Stencil` from coarse-to-fine order to the prior's grid.
     """
 
     tag = "response"
+    examples: Tensor
     span: Tensor
     centre: Tensor
+    sd: Tensor
     corners: Tensor
     weights: Tensor
 
@@ -116,16 +119,20 @@ class Response(nn.Module):
         encoders: Sequence[Encoder],
         regression: KernelRegression,
         refiner: Refiner | None,
+        examples: Tensor,
         span: Tensor,
         centre: Tensor,
+        sd: Tensor,
         corners: Tensor,
         weights: Tensor,
     ) -> None:
         super().__init__()
         self.encoders: Any = nn.ModuleList(encoders)
         self.regression, self.refiner = regression, refiner
+        self.register_buffer("examples", examples)
         self.register_buffer("span", span)
         self.register_buffer("centre", centre)
+        self.register_buffer("sd", sd)
         self.register_buffer("corners", corners)
         self.register_buffer("weights", weights)
 
@@ -136,10 +143,30 @@ class Response(nn.Module):
     def forward(self, rows: Tensor) -> Context:
         flat, parts = rows.reshape(-1, rows.shape[-1]).to(self.span.device), []
         for own in flat.split(self.rows_at_once(rows.shape[-1])):
-            features, local = encoded(self.encoders, own)
-            parts.append(self.context(Clues(features, local, *self.regression(features))).parts)
+            columns = own.split([covariate.width for covariate in self.covariates], -1)
+            unknown = torch.cat(list(map(lambda e, c: e.unknown(c), self.encoders, columns)), -1)
+            is_known = not torch.func.debug_unwrap(unknown).any()
+            parts.append((self._known(own) if is_known else self._borrowed(own, unknown)).parts)
         whole = map(torch.cat, zip(*parts, strict=True))
         return Context(*(part.view(*rows.shape[:-1], part.shape[-1]) for part in whole))
+
+    def _known(self, rows: Tensor) -> Context:
+        features, local = encoded(self.encoders, rows)
+        return self.context(Clues(features, local, *self.regression(features)))
+
+    def _borrowed(self, rows: Tensor, unknown: Tensor) -> Context:
+        """The mean and spread over the values that the most similar examples had in those gaps."""
+        donors = self.examples.to(rows)
+        own, theirs = (encoded(self.encoders, part)[0] for part in (rows, donors))
+        weights = self.regression.relevance[0].to(own) * (own != 0)
+        distances = weights.square() @ theirs.square().T - 2 * (weights.square() * own) @ theirs.T
+        chosen = distances.detach().argsort(dim=1, stable=True)[:, :DONORS]
+        contexts = [
+            self._known(donors[turn].where(unknown, rows)).parts for turn in chosen.unbind(1)
+        ]
+        loc, scale, code = map(torch.stack, zip(*contexts, strict=True))
+        variance = scale.square().mean(0) + loc.var(0) / self.sd.square()
+        return Context(loc.mean(0), variance.sqrt(), code.mean(0))
 
     def rows_at_once(self, width: int) -> int:
         size = 64 * max(len(self.centre), width) + 4 * len(self.regression.centres)
@@ -147,19 +174,14 @@ class Response(nn.Module):
 
     def context(self, clues: Clues) -> Context:
         code = code_of(clues).to(self.span).clamp(*self.span)
-        loc, scale = clues.scores.to(code) @ self.regression.basis, (1 + clues.doubt).sqrt().to(code)
+        loc, scale = (
+            clues.scores.to(code) @ self.regression.basis,
+            (1 + clues.doubt).sqrt().to(code),
+        )
         if self.refiner:
             loc, log_scale = self.refiner(code, clues.local.to(code), loc)
             scale = scale * log_scale.exp()
         return Context(loc + scale * self.centre, scale.expand_as(loc), code)
-
-    def typical(self) -> Context:
-        """For some stand-ins of the examples, with every covariate on the grid at its mean."""
-        features = self.regression.centres[: 1 + NUMBERS_AT_ONCE // 4 // len(self.centre)][:256]
-        curves = [own for own in self.encoders if own.covariate.points > 1]
-        local = _local(curves, [own.centre for own in curves], features[0])
-        local = local.expand(len(features), -1, -1)
-        return self.context(Clues(features, local, *self.regression(features)))
 
     def placed(self, values: Tensor) -> Tensor:
         return Stencil(self.corners, self.weights)(values)
@@ -179,17 +201,13 @@ def encoded(encoders: Sequence[Encoder], rows: Tensor) -> tuple[Tensor, Tensor]:
     columns = rows.double().split([encoder.covariate.width for encoder in encoders], -1)
     pairs = [encoder(own) for encoder, own in zip(encoders, columns, strict=True)]
     features = torch.cat([pair[0] for pair in pairs], -1)
-    return features, _local(encoders, [pair[1] for pair in pairs], features)
+    curves = [
+        filled.unflatten(-1, (-1, encoder.covariate.points)).mT
+        for encoder, (_, filled) in zip(encoders, pairs, strict=True)
+        if encoder.covariate.points > 1
+    ]
+    return features, torch.cat(curves or [features[:, None, :0]], -1).float()
 
 
 def code_of(clues: Clues) -> Tensor:
     return torch.cat([clues.features.to(clues.scores), clues.scores[..., :LEADING]], -1)
-
-
-def _local(encoders: Sequence[Encoder], filled: Sequence[Tensor], like: Tensor) -> Tensor:
-    curves = [
-        own.unflatten(-1, (-1, encoder.covariate.points)).mT
-        for encoder, own in zip(encoders, filled, strict=True)
-        if encoder.covariate.points > 1
-    ]
-    return torch.cat(curves, -1).float() if curves else like[..., None, :0].float()

@@ -51,10 +51,8 @@ class Covariate:
     high: list[float] = field(default_factory=list)
 
     @classmethod
-    def of(cls, name: str, values: Any, grid: Grid, rows: Any) -> Covariate:
-        """From the examples' `values`. `rows` may name the dimension that counts them."""
-        if isinstance(values, xr.DataArray) and rows in values.dims:
-            values = values.transpose(rows, ...)
+    def of(cls, name: str, values: Any, grid: Grid) -> Covariate:
+        """From the examples' `values`."""
         if isinstance(values, list | tuple) and values and not np.ndim(values[0]):
             values = pd.Series(values)
         if not np.ndim(values):
@@ -102,7 +100,9 @@ class Covariate:
         """A function on the grid takes the grid's order. Any other array is a vector."""
         dims, shape = values.dims[1:], list(values.values.shape[1:])
         if not 0 < math.prod(shape) <= MAX_NUMBERS:
-            raise ValueError(f"covariate {self.name!r} may hold up to {MAX_NUMBERS:,} numbers a row")
+            raise ValueError(
+                f"covariate {self.name!r} may hold up to {MAX_NUMBERS:,} numbers a row"
+            )
         found = [dim.name for dim in dims]
         if set(grid.alias_names) <= set(found):
             turns = [i for i, name in enumerate(found) if name not in grid.alias_names]
@@ -149,7 +149,9 @@ class Covariate:
         """As ``(..., channel, point)``."""
         if isinstance(values, xr.DataArray) and set(self.names) <= set(values.dims):
             values = values.transpose(..., *self.names)
-        numbers, dims = Labelled.of(np.nan if values is None else values, f"covariate {self.name!r}")
+        numbers, dims = Labelled.of(
+            np.nan if values is None else values, f"covariate {self.name!r}"
+        )
         if not numbers.ndim and numbers.isnan():
             return numbers.double().expand(self.width // self.points, self.points), None
         count = len(self.shape)
@@ -234,8 +236,10 @@ def _listed(values: Any) -> pd.Index:
 
 def _spelled(label: Any) -> str:
     """A whole number is the same label whether or not a gap has made floats of its column."""
-    return f"{label:.7g}" if isinstance(label, float | np.floating) and label % 1 else (
-        str(int(label)) if isinstance(label, float | np.floating) else str(label)
+    return (
+        f"{label:.7g}"
+        if isinstance(label, float | np.floating) and label % 1
+        else (str(int(label)) if isinstance(label, float | np.floating) else str(label))
     )
 
 

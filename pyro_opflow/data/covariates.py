@@ -11,7 +11,7 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.data.covariate import Covariate
-from pyro_opflow.data.labelled import joined
+from pyro_opflow.data.labelled import is_default, joined
 from pyro_opflow.data.matching import rows_for
 from pyro_opflow.data.options import by_function
 from pyro_opflow.data.points import row_labels
@@ -24,12 +24,20 @@ def describe(table: Any, grid: Grid, labels: pd.Index) -> list[Covariate]:
     columns = _columns(table)
     if not columns:
         raise ValueError("covariates is empty: leave it out for a prior with none")
-    if isinstance(table, xr.Dataset) and labels.name not in table.dims:
-        labels = labels.rename(next(iter(next(iter(columns.values())).dims), None))
-    return [Covariate.of(name, own, grid, labels.name) for name, own in columns.items()]
+    counter = labels.name
+    if isinstance(table, xr.Dataset) and counter not in table.dims:
+        counter = next(iter(next(iter(columns.values())).dims), None)
+    found = []
+    for name, values in columns.items():
+        if isinstance(values, xr.DataArray) and counter in values.dims:
+            values = values.transpose(counter, ...)
+        found.append(Covariate.of(name, _among(values, labels), grid))
+    return found
 
 
-def read_rows(table: Any, covariates: Sequence[Covariate], named: Mapping[str, Any] | None = None) -> tuple[Tensor, pd.Index | None]:
+def read_rows(
+    table: Any, covariates: Sequence[Covariate], named: Mapping[str, Any] | None = None
+) -> tuple[Tensor, pd.Index | None]:
     """``(..., number)``, with the `covariates` end to end; and the rows' labels, if any.
 
     A single value serves for all the rows. Columns that are no covariates are passed over.
@@ -68,7 +76,8 @@ def matched_rows(
     table: Any, covariates: Sequence[Covariate], data: Any, labels: pd.Index
 ) -> Tensor:
     """A row for each of the functions in `data`, which have these `labels`."""
-    values, own = read_rows(table, covariates)
+    columns = _columns(table, [own.name for own in covariates])
+    values, own = read_rows({n: _among(v, labels) for n, v in columns.items()}, covariates)
     if values.ndim > 2:
         raise ValueError(f"covariates needs one row for each function, not {values.shape[:-1]}")
     if values.ndim == 1:
@@ -93,7 +102,11 @@ def _columns(table: Any, names: Sequence[str] = ()) -> dict[str, Any]:
         found = [*table.data_vars, *(name for name in table.coords if name in names)]
         return {str(name): table[name] for name in found}
     if isinstance(table, pd.Series | xr.DataArray) and table.name is not None:
-        is_row = isinstance(table, pd.Series) and str(table.name) not in names and table.index.isin(names).any()
+        is_row = (
+            isinstance(table, pd.Series)
+            and str(table.name) not in names
+            and table.index.isin(names).any()
+        )
         table = table if is_row else {table.name: table}
     if not isinstance(table, Mapping | pd.Series):
         raise TypeError(
@@ -110,3 +123,17 @@ def _together(parts: dict[str, Tensor]) -> Iterator[Tensor]:
     """On one device: an accelerator, if any of them is."""
     device = max((own.device for own in parts.values()), key=lambda own: own.type != "cpu")
     return (own.to(device) for own in parts.values())
+
+
+def _among(values: Any, labels: pd.Index) -> Any:
+    """Without any labelled rows that belong to no example."""
+    own = row_labels(values)
+    if own is None or own.nlevels > 1 or not own.is_unique or len(own) <= len(labels):
+        return values
+    if is_default(own) or is_default(labels):  # Such rows go by position, and must be as many.
+        return values
+    try:
+        rows = rows_for(own, labels, "covariates", "the examples").numpy()
+    except ValueError:  # They may be a long table's, which `matched_rows` sorts out.
+        return values
+    return values[rows] if isinstance(values, xr.DataArray) else values.iloc[rows]

@@ -1,4 +1,4 @@
-"""The arguments that come with many functions: noise and limits by channel, and groups."""
+"""The arguments that come with many functions: noise and limits by channel, gaps and groups."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
+from pyro_opflow.data.gridded import on_grid
 from pyro_opflow.data.labelled import is_default, is_named, is_sequence
 from pyro_opflow.data.matching import Channels, by_name, rows_for
 from pyro_opflow.data.observations import Observations
@@ -54,6 +55,22 @@ def channel_limits(limits: Any, observations: Observations) -> np.ndarray:
     if not (ends[:, 0] < ends[:, 1]).all():
         raise ValueError(f"limits must have low < high; got {limits}")
     return ends
+
+
+def read_gaps(gaps: Any, observations: Observations) -> Tensor:
+    """``(pattern, value)``: masks that each hide something."""
+    grid, channels = observations.grid, observations.channels
+    marks, shape = on_grid(gaps, grid, channels, "gaps"), (observations.channel_count, *grid.shape)
+    if channels and marks.shape == grid.shape:
+        marks = marks.expand(shape)
+    if marks.shape[-grid.ndim - bool(channels) :] != shape[not channels :]:
+        raise ValueError(
+            f"gaps must have a function's shape, {shape[not channels :]}, not {tuple(marks.shape)}"
+        )
+    masks = marks.reshape(-1, observations.size).nan_to_num(0)
+    if not ((masks == 0) | (masks == 1)).all() or not masks.any():
+        raise ValueError("gaps must be true where a value is hidden, and false elsewhere")
+    return masks[masks.any(1)].bool()
 
 
 def group_numbers(groups: Any, data: Any, labels: pd.Index) -> Tensor:

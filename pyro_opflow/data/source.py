@@ -30,7 +30,15 @@ class Source:
     :ivar table: Likewise a row of numbers, if there are `covariates`.
     """
 
-    def __init__(self, data: Any, grid: Grid | None, groups: Any, limits: Any, noise: Any, covariates: Any = None) -> None:
+    def __init__(
+        self,
+        data: Any,
+        grid: Grid | None,
+        groups: Any,
+        limits: Any,
+        noise: Any,
+        covariates: Any = None,
+    ) -> None:
         self.stream = Stream(data) if Stream.suits(data) else None
         if self.stream:
             with seeded(0):
@@ -44,7 +52,9 @@ class Source:
         self.covariates = [] if covariates is None else describe(covariates, read.grid, labels)
         self.table = None
         if self.covariates:
-            self.table = matched_rows(covariates, self.covariates, data, labels).to(read.values.device)
+            self.table = matched_rows(covariates, self.covariates, data, labels).to(
+                read.values.device
+            )
         self.observations, kept = self._screened(read)
         self.rows = rows[kept.cpu()]
         if self.groups is not None and (lacking := self.groups[self.rows] < 0).any():

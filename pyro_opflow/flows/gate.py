@@ -23,7 +23,7 @@ class Forecast(NamedTuple):
     variances: Tensor
 
     def parameters(self, bins: int) -> Tensor:
-        """Those of the `Spline` that has the blend's mean and sd, and its quantiles at the knots."""
+        """Of the `Spline` that has the blend's mean and sd, and its quantiles at the knots."""
         mean = (self.weights * self.means).sum(-2, keepdim=True)
         offsets = self.means - mean
         variance = (self.weights * (self.variances + offsets.square())).sum(-2, keepdim=True)

@@ -129,7 +129,9 @@ class OpFlowTransform(TransformModule):
             yield self.layers, x
             return
         rows = torch.arange(batch.numel(), device=x.device).view(batch).expand(x.shape[:-1])
-        for own, flat in zip(rows.flatten().split(most), x.reshape(-1, size).split(most), strict=True):
+        for own, flat in zip(
+            rows.flatten().split(most), x.reshape(-1, size).split(most), strict=True
+        ):
             yield self.take(own).layers, flat
 
     def _call(self, x: Tensor) -> Tensor:

@@ -40,7 +40,9 @@ class Weighted(NamedTuple):
         old, new = shares[..., :1], shares[..., None, 1:]
         pool = torch.cat([(old / count).expand(-1, -1, count), new[..., 0, :]], -1).log()
         chosen = resample(pool.flatten(1), pool.shape[1], pool.shape[1] * count)
-        draws = torch.cat([self.draws, values], 2).flatten(1, 2).take_along_dim(chosen[..., None], 1)
+        draws = (
+            torch.cat([self.draws, values], 2).flatten(1, 2).take_along_dim(chosen[..., None], 1)
+        )
         precise = values.double()
         return Weighted(
             draws.view_as(self.draws),
@@ -74,14 +76,20 @@ def weigh(
     budget, made, wanted, sample = max(target.budget * walkers, FIRST), 0, FIRST, None
     while True:
         while made < wanted:
-            count = chains * math.ceil(min(walkers * problems / len(active), wanted - made) / chains)
+            count = chains * math.ceil(
+                min(walkers * problems / len(active), wanted - made) / chains
+            )
             position = torch.randn(len(active), count, size, dtype=like.dtype, device=like.device)
             fits, _, values = target(position, gradient=False)
             values = values.nan_to_num(0, 0, 0).unflatten(1, (chains, -1))
             if sample is None:
                 none = fits.new_zeros(problems, chains, values.shape[-1])
-                sample = Weighted(none[:, :, None].repeat(1, 1, draws, 1).to(values), none[..., :0], none, none)
-            sample = sample.extended(values, fits.nan_to_num(-1e300, -1e300, -1e300).unflatten(1, (chains, -1)))
+                sample = Weighted(
+                    none[:, :, None].repeat(1, 1, draws, 1).to(values), none[..., :0], none, none
+                )
+            sample = sample.extended(
+                values, fits.nan_to_num(-1e300, -1e300, -1e300).unflatten(1, (chains, -1))
+            )
             made += count
         assert sample
         passed = (sample.ess >= ess) & (pareto_k(sample.log_weights.flatten(1)) < MAX_PARETO_K)

@@ -64,7 +64,11 @@ class Regressions:
             flow, design, values, scales = transport.parts
             parts = design[:, problems], values[:, :, problems], scales[problems]
             transport = FlowTransport(flow.take(problems), *parts)
-        prior, design, values = self.prior.take(problems), self.design[problems], self.values[problems]
+        prior, design, values = (
+            self.prior.take(problems),
+            self.design[problems],
+            self.values[problems],
+        )
         return replace(self, prior=prior, design=design, values=values, transport=transport)
 
 

@@ -63,6 +63,10 @@ class FunctionPrior:
         with torch.no_grad():
             return self.rsample(sample_shape)
 
+    def overall(self) -> Self:
+        """If it awaits covariates, the prior given a sample of its examples'."""
+        return self
+
     def take(self, rows: Tensor) -> Self:
         """The prior for some of the rows of covariates that it was given."""
         return self
@@ -151,7 +155,11 @@ def white_log_prob(white: Tensor, event_dims: int = 1) -> Tensor:
 
 def check_single(prior: Any) -> None:
     if not isinstance(prior, FunctionPrior) or prior.batch_shape:
-        batch = f" with a batch shape of {tuple(prior.batch_shape)}" if isinstance(prior, FunctionPrior) else ""
+        batch = (
+            f" with a batch shape of {tuple(prior.batch_shape)}"
+            if isinstance(prior, FunctionPrior)
+            else ""
+        )
         raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}{batch}")
 
 

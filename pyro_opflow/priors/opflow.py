@@ -17,13 +17,13 @@ from torch import Tensor
 from pyro_opflow.covariates.response import Response
 from pyro_opflow.data.covariate import Covariate
 from pyro_opflow.data.covariates import read_rows
-from pyro_opflow.flows.flow import Flow
 from pyro_opflow.data.points import with_units
 from pyro_opflow.devices import check_float64
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.interpolation import Resampling
 from pyro_opflow.domains.sizes import check_size
+from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.layers import Layer, Whiten
 from pyro_opflow.flows.limits import Confine
 from pyro_opflow.flows.transform import OpFlowTransform
@@ -100,8 +100,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         if self._detail and math.isclose(self._checksum or 0, self._weights_sum(), rel_tol=1e-9):
             return self._detail
         with seeded(0):
-            own = self._mapping(self.transform.given(self.response.typical())) if self.response else self
-            return Detail.of(own.pooled(detail_draws(self.grid.size)), self.grid)
+            return Detail.of(self.overall().pooled(detail_draws(self.grid.size)), self.grid)
 
     @property
     def response(self) -> Response | None:
@@ -134,7 +133,13 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
 
     def at_rows(self, rows: Tensor) -> Self:
         """`given`, for covariates that have been read."""
+        assert isinstance(self.transform, Flow) and self.response
         return self._mapping(self.transform.given(self.response(rows)))
+
+    def overall(self) -> Self:
+        if not (response := self.response):
+            return self
+        return self.at_rows(response.examples[: detail_draws(self.grid.size)])
 
     def take(self, rows: Tensor) -> Self:
         return self._mapping(self.transform.take(rows))

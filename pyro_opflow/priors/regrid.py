@@ -64,7 +64,7 @@ class _Gaussian:
             white = torch.randn(detail_draws(trained.size), trained.size, dtype=torch.float64)
         draws = trained.colour(white)
         self.detail, self.old_sd = Detail.of(draws, self.old), draws.std(0)
-        self.sd, self.scale = move(self.old_sd), move(self.detail.scale)
+        self.sd, self.scale = move(self.old_sd), move(self.detail.scale.flatten())
         self.scale = self.scale.minimum(3 * self.sd)  # Between two constants, nothing varies.
         self.shared = ~move.stencil.off_grid.repeat(self.channels)
 

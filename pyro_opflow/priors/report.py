@@ -28,7 +28,9 @@ class FitReport:
     @property
     def mattered(self) -> list[str]:
         """The covariates whose importance is clear, from the greatest down."""
-        clear = [name for name, (rise, error) in self.importance.items() if rise > max(2 * error, 0.01)]
+        clear = [
+            name for name, (rise, error) in self.importance.items() if rise > max(2 * error, 0.01)
+        ]
         return sorted(clear, key=self.importance.__getitem__, reverse=True)
 
     @property

@@ -47,14 +47,18 @@ def compare(flow: Flow, data: Standard) -> FitReport:
     scored = seen & examples.atoms.varies
     for own in readings, functions:
         scored &= ((cuts[0] < own) & (own < cuts[1])) | ((cuts[2] < own) & (own < cuts[3]))
-    parts = torch.arange(len(functions), device=cuts.device).split(1 + VALUES_AT_ONCE // examples.size)
+    parts = torch.arange(len(functions), device=cuts.device).split(
+        1 + VALUES_AT_ONCE // examples.size
+    )
     importance = {}
     if flow.response and examples.covariates:
         importance = importances(flow.response, data)
         with torch.no_grad():
             flow = flow.given(flow.response(examples.covariates.rows[examples.held_out]))
     ours, theirs = (
-        torch.cat([_terms(own.take(rows), functions[rows], cuts) for rows in parts]).where(scored, 0).sum(1)
+        torch.cat([_terms(own.take(rows), functions[rows], cuts) for rows in parts])
+        .where(scored, 0)
+        .sum(1)
         for own in (flow, gaussian)
     )
     unscored = 1 - float(scored.sum() / seen.sum())

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from typing import NamedTuple
 from pyro_opflow.covariates.encoder import COMPONENTS, Encoder
 from pyro_opflow.covariates.response import NUMBERS_AT_ONCE, encoded
 from pyro_opflow.data.matching import Channels
@@ -64,6 +64,7 @@ class Examples:
     error: Tensor
     kinds: Tensor
     held_out: Tensor
+    copies: int
     counts: tuple[int, int, int]
     dtype: torch.dtype
     more: Callable[[int | None], Fresh] | None

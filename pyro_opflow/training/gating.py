@@ -18,8 +18,7 @@ from pyro_opflow.training.levels import Levels, bins_of
 from pyro_opflow.training.mixture import Mixture, leading_scores, memberships
 from pyro_opflow.training.validation import shuffled
 
-from pyro_opflow.training.kernel_regression import O
-GATED_VALUES, KNOTTED_VALUES, DECIDING_VALUES, MAX_ROWS = O.get("G",80), O.get("Kn",4), 8, 16_000
+GATED_VALUES, KNOTTED_VALUES, DECIDING_VALUES, MAX_ROWS = 80, 4, 8, 16_000
 COUNTS, LEAST_MEMBERS, MAX_RUNS = (2, 4, 8, 16, 32), 10, 4
 FOLDS, ENOUGH_VALIDATION = 5, 1500
 # How many examples a component's covariance borrows from the pooled one, and from a diagonal one.
@@ -72,7 +71,7 @@ class Forecasts(NamedTuple):
 class Gating(NamedTuple):
     """What cross-validation chose: a count of components, and for each level its borrowing."""
 
-    count: int
+    components: int
     borrowings: list[int]
     gains: Tensor  # Over the Gaussian, as ``(level, function)``.
 
@@ -113,7 +112,7 @@ class Gating(NamedTuple):
 
     def gates(self, examples: Levels) -> dict[int, Gate]:
         """By their levels' starts."""
-        counts, forecasts = _fitted(*_sample(examples), self.count)
+        counts, forecasts = _fitted(*_sample(examples), self.components)
         own = list(zip(gated_levels(len(examples.noise)), self.borrowings, strict=True))
         chosen = Forecasts(*(torch.cat([p[i, :, level] for level, i in own], 1) for p in forecasts))
         return {
@@ -137,7 +136,7 @@ def _sample(examples: Levels) -> tuple[Tensor, Tensor]:
 
 def _fitted(scores: Tensor, innovations: Tensor, count: int) -> tuple[Tensor, Forecasts]:
     """Several runs of EM are pooled, which evens out their luck."""
-    runs = min(MAX_RUNS, max(1,O.get("E",32) // count))
+    runs = min(MAX_RUNS, COUNTS[-1] // count)
     members = torch.cat([memberships(scores, count) for _ in range(runs)], 1)
     mixture, own = Mixture.of(innovations, members), gated_levels(innovations.shape[1])
     starts = [level.start for level in own for _ in range(level.start, level.stop)]

@@ -12,16 +12,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from pyro_opflow.covariates.response import Context
+from pyro_opflow.domains.ordering import levels
 from pyro_opflow.flows.bijections import Spline, parameter_count
 from pyro_opflow.flows.conditioners import (
-    SOURCE_FEATURES, HINTS, CONTEXT_FEATURES, Summary,
+    CONTEXT_FEATURES,
+    HINTS,
+    SOURCE_FEATURES,
     TARGET_FEATURES,
     LevelConditioner,
+    Summary,
     Unconditional,
 )
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import Factor
-from pyro_opflow.covariates.response import Context
 from pyro_opflow.flows.gate import Gate, Gated, improved
 from pyro_opflow.flows.operator import NeuralOperator
 from pyro_opflow.flows.sparse import DENSE_HEAD
@@ -58,12 +62,18 @@ class Levels:
         values = self.values[:, :count][rows]
         values = values + self.noise[:count] * torch.randn_like(values)
         if self.context:
-            values = (values - self.context.loc[:, :count][rows]) / self.context.scale[:, :count][rows]
+            values = (values - self.context.loc[:, :count][rows]) / self.context.scale[:, :count][
+                rows
+            ]
         return self.factor.leading(count).whiten(values)
 
-    def gated(self, level: slice) -> Coupling | None:
-        """With no network."""
-        return _coupling(level, self.gates[level.start]).to(self.values) if level.start in self.gates else None
+    def in_order(self, couplings: Mapping[int, Coupling]) -> list[Coupling]:
+        """`couplings`, by their levels' starts; and each other level's gate, with no network."""
+        return [
+            couplings.get(level.start) or _coupling(level, self.gates[level.start]).to(self.values)
+            for level in levels(len(self.noise))
+            if level.start in couplings or level.start in self.gates
+        ]
 
     def learn(
         self, level: slice, held_out: Levels, trainer: Trainer
@@ -107,9 +117,13 @@ class Levels:
         return Objective(name, _loss, batches, validate, steps, LEARNING_RATE, decay)
 
     def _batch(self, level: slice, rows: Tensor) -> Batch:
-        """Innovations, which of the level's own were read, any gate's parameters and any context."""
+        """Innovations, which of the level's own were read, and any gate's output and context."""
         innovations, gate = self.innovations(rows, level.stop), self.gates.get(level.start)
-        base = torch.stack([*map(gate, innovations[..., : level.start])]) if gate else innovations[..., :0]
+        base = (
+            torch.stack([*map(gate, innovations[..., : level.start])])
+            if gate
+            else innovations[..., :0]
+        )
         context = []
         if self.context:
             loc, scale, code = self.context.parts
@@ -117,12 +131,17 @@ class Levels:
         return innovations, self.seen[:, level][rows], base, *context
 
     def _network(self, level: slice) -> nn.Module:
-        bins, summary = bins_of(level), self.context and Summary(self.context.code.shape[1])
+        bins, summary = (
+            bins_of(level),
+            Summary(self.context.code.shape[1]) if self.context else None,
+        )
         if not level.start:
             return Unconditional(bins, summary).to(self.values)
         several_channels = bool(self.sites[:, 0].any())
         neighbours = 2 * self.sites.shape[1] * (1 + several_channels)
-        own = TARGET_FEATURES + HINTS * (level.start in self.gates) + CONTEXT_FEATURES * bool(summary)
+        own = (
+            TARGET_FEATURES + HINTS * (level.start in self.gates) + CONTEXT_FEATURES * bool(summary)
+        )
         features = SOURCE_FEATURES, own, parameter_count(bins)
         source, target = self.sites[: level.start], self.sites[level]
         width = WIDTH if level.start < DENSE_HEAD else FINE_WIDTH

@@ -37,7 +37,7 @@ def leading_scores(values: Tensor) -> Tensor:
 
 
 def memberships(scores: Tensor, count: int) -> Tensor:
-    """``(example, component)``, from a k-means++ start. Components that end up empty are dropped."""
+    """``(example, component)``, from a k-means++ start. Empty components are dropped."""
     some = scores[:EM_ROWS]
     centres = some[torch.randint(len(some), (1,), device=some.device)]
     for _ in range(count - 1):

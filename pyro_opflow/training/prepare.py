@@ -1,21 +1,21 @@
 """From observations to complete examples, free of their limits, and split for validation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_opflow.covariates.encoder import Encoder
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.source import Source
 from pyro_opflow.flows.layers import Layer
 from pyro_opflow.flows.limits import Confine, Limited, Saturate
 from pyro_opflow.training.atoms import Atoms, varying
 from pyro_opflow.training.examples import Covariates, Examples, Fresh
-from typing import Any
-from pyro_opflow.covariates.encoder import Encoder
-from pyro_opflow.training.kernel_regression import pilot_for
 from pyro_opflow.training.gaps import complete
+from pyro_opflow.training.kernel_regression import pilot_for
 from pyro_opflow.training.scaling import scale_and_noise
 from pyro_opflow.training.validation import among, arranged, hold_out
 from pyro_opflow.training.warping import crowded_side, scores_of, warp_for
@@ -94,6 +94,7 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
         error=error,
         kinds=kinds.repeat(copies),
         held_out=held_out.repeat(copies),
+        copies=copies,
         counts=counts,
         dtype=dtype,
         more=more,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -11,16 +11,16 @@ from torch.nn.functional import one_hot
 from torch.special import ndtr
 
 from pyro_opflow.covariates.regression import KernelRegression
-from pyro_opflow.covariates.response import Clues, Context, Refiner, Response, code_of, encoded
+from pyro_opflow.covariates.response import Clues, Context, Refiner, Response, code_of
 from pyro_opflow.domains.ordering import nearest
-from pyro_opflow.training.kernel_regression import regress_on, O
+from pyro_opflow.training.kernel_regression import regress_on
 from pyro_opflow.training.loop import TOLERANCE, Batch, Objective, Trainer
 from pyro_opflow.training.standard import Standard
 
-WIDTH, NEIGHBOURS, WAVES = O.get('W',64), 7, 8
-MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = O.get('S',3000), O.get('lr',5e-3), O.get('wd',0.1)
+WIDTH, NEIGHBOURS, WAVES = 64, 7, 8
+MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = 3000, 5e-3, 0.1
 ROWS_PER_BATCH, VALUES_PER_ROW, VALUES_PER_CHECK = 128, 24, 60_000
-SHUFFLED_VALUES = 2**18
+SHUFFLED_VALUES, KEPT_ROWS, KEPT_NUMBERS = 2**18, 512, 2**20
 
 
 class Responses:
@@ -35,14 +35,20 @@ class Responses:
         assert examples.covariates
         self.data, self.trainer, self.encoders = data, trainer, examples.covariates.encoders
         features, local = examples.covariates.encoded()
-        regressed = regress_on(
-            self.encoders, features, data.values, examples.kinds, examples.held_out
-        )
-        self.regressed = regressed = trainer.group.agree(regressed)
+        # An example's copies would pass for a fine pattern in the features, so their mean serves.
+        copies, first = examples.copies, slice(len(features) // examples.copies)
+        values = data.values.unflatten(0, (copies, -1)).mean(0)
+        own = features[first], values, examples.kinds[first], examples.held_out[first]
+        self.regressed = regressed = trainer.group.agree(regress_on(self.encoders, *own))
         self.basis = regressed.final.basis
-        self.clues = Clues(features, local, regressed.scores, regressed.doubt)
+        unseen = (part.repeat(copies, 1) for part in (regressed.scores, regressed.doubt))
+        self.clues = Clues(features, local, *unseen)
         self.code = code_of(self.clues)
-        self.steps = 0
+        rows = examples.covariates.rows
+        self.sample, self.steps = (
+            rows[: min(KEPT_ROWS, 1 + KEPT_NUMBERS // rows.shape[1])].clone(),
+            0,
+        )
 
     def judged(self) -> tuple[Response, Context]:
         """From the examples that are not held out; and the context of all the examples."""
@@ -60,14 +66,22 @@ class Responses:
         objective = self._objective(~held_out, MAX_STEPS, lambda own: losses(own).mean().item())
         steps = self.trainer.minimise(refiner, objective)
         gain = before - losses(refiner)
-        if O.get('v'): print('refiner',steps,float(before.mean()),float(gain.mean()),float(gain.std()/len(gain)**.5))
-        if self.trainer.group.agree(bool(gain.mean() > max(gain.std() / len(gain) ** 0.5, TOLERANCE))):
+        if self.trainer.group.agree(
+            bool(gain.mean() > max(gain.std() / len(gain) ** 0.5, TOLERANCE))
+        ):
             self.steps = steps
         return self._response(self.regressed.judged, refiner if self.steps else None)
 
-    def completed(self, judged: Response) -> Response:
+    def full(self, judged: Response) -> Response:
         """With the regression on all the examples, which needs no more training."""
-        parts = judged.span, judged.centre, judged.corners, judged.weights
+        parts = (
+            judged.examples,
+            judged.span,
+            judged.centre,
+            judged.sd,
+            judged.corners,
+            judged.weights,
+        )
         return Response(self.encoders, self.regressed.final, judged.refiner, *parts)
 
     def relearned(self, stretch: float) -> tuple[Response, Context]:
@@ -75,7 +89,9 @@ class Responses:
         refiner = self._refiner() if self.steps else None
         if refiner:
             everything = self.data.examples.held_out | True
-            self.trainer.minimise(refiner, self._objective(everything, round(stretch * self.steps), None))
+            self.trainer.minimise(
+                refiner, self._objective(everything, round(stretch * self.steps), None)
+            )
         return self._response(self.regressed.final, refiner)
 
     @torch.no_grad()
@@ -84,11 +100,21 @@ class Responses:
     ) -> tuple[Response, Context]:
         data, span = self.data, torch.stack(self.code.aminmax(dim=0))
         places = data.order.argsort()[None], torch.ones_like(data.noise)[None]
-        response = Response(self.encoders, regression, refiner, span, 0 * data.noise, *places)
+        response = Response(
+            self.encoders,
+            regression,
+            refiner,
+            self.sample,
+            span,
+            0 * data.noise,
+            data.noise,
+            *places,
+        )
         parts = zip(*(own.split(response.rows_at_once(0)) for own in self.clues), strict=True)
         contexts = [response.context(Clues(*own)).parts for own in parts]
         loc, scale, code = map(torch.cat, zip(*contexts, strict=True))
-        response.centre = ((data.values - loc) / scale).mean(0)
+        sd, response.centre = torch.std_mean((data.values - loc).div_(scale), 0)
+        response.sd = sd + data.noise
         return response, Context(loc.addcmul_(scale, response.centre), scale, code)
 
     def _refiner(self) -> Refiner:
@@ -99,12 +125,16 @@ class Responses:
         waves = torch.cos(math.pi * position[..., None] * torch.arange(1, WAVES + 1).to(position))
         places = torch.cat([one_hot(data.sites[:, 0].long()), waves.flatten(1)], 1)
         some = slice(1 + 2**23 // len(position))
-        misses = (data.values[some] - clues.scores[some] @ self.basis) / (1 + clues.doubt[some]).sqrt()
+        misses = (data.values[some] - clues.scores[some] @ self.basis) / (
+            1 + clues.doubt[some]
+        ).sqrt()
         unit = (misses.square().mean(0) + data.noise.square()).sqrt()
-        refiner = Refiner(near[:, : count * bool(channels)], places, unit, channels, self.code.shape[1], WIDTH)
+        refiner = Refiner(
+            near[:, : count * bool(channels)], places, unit, channels, self.code.shape[1], WIDTH
+        )
         return refiner.to(data.values)
 
-    def _objective(self, rows: Tensor, steps: int, validate) -> Objective:
+    def _objective(self, rows: Tensor, steps: int, validate: Callable | None) -> Objective:
         rows = rows.nonzero()[:, 0]
 
         def batches(count: int) -> Iterable[Batch]:
@@ -113,7 +143,14 @@ class Responses:
 
         name = "response" + " again" * (not validate)
         return Objective(
-            name, lambda *a: _losses(*a).mean(), batches, validate, steps, LEARNING_RATE, WEIGHT_DECAY, 0.5
+            name,
+            lambda *a: _losses(*a).mean(),
+            batches,
+            validate,
+            steps,
+            LEARNING_RATE,
+            WEIGHT_DECAY,
+            0.5,
         )
 
     def _some_values(self, count: int) -> Tensor:
@@ -133,8 +170,6 @@ def _losses(refiner: Refiner, batch: Batch) -> Tensor:
     loc, log_scale = refiner(code, local, mean, values[0])
     unit = refiner.unit[values[0]]
     miss, scale = (truth - loc) / unit, widening * log_scale.exp()
-    if O.get('loss')=='nll': return (((miss/scale).square()/2+scale.log())*seen).mean(1)
-    if O.get('loss')=='both': return ((crps(miss,scale)+.1*(((miss/scale).square()+.1).sqrt()+scale.log()))*seen).mean(1)
     return (crps(miss, scale) * seen).mean(1)
 
 
@@ -147,7 +182,7 @@ def crps(miss: Tensor, sd: Tensor) -> Tensor:
 
 @torch.no_grad()
 def importances(response: Response, data: Standard) -> dict[str, list[float]]:
-    """For each covariate, how much shuffling it raises the held-out CRPS, and the standard error."""
+    """For each covariate, how much shuffling it raises the held-out CRPS, and the error."""
     examples = data.examples
     assert examples.covariates
     rows = examples.held_out.nonzero()[: max(32, SHUFFLED_VALUES // examples.size), 0]

@@ -40,7 +40,12 @@ class Standard:
     def factor(self, rows: Tensor, context: Context | None = None) -> Factor:
         """Of the best Gaussian for the functions of a mask, or for what their `context` leaves."""
         examples, (_, edges, lengthscale) = self.examples, self.layout
-        values, kinds, head, noise = self.values[rows], examples.kinds[rows], slice(edges[0]), self.noise
+        values, kinds, head, noise = (
+            self.values[rows],
+            examples.kinds[rows],
+            slice(edges[0]),
+            self.noise,
+        )
         if context:
             values = values.sub_(context.loc[rows]).div_(context.scale[rows])
             noise = noise * context.scale.pow(-2).mean(0).sqrt()
@@ -52,7 +57,9 @@ class Standard:
         positions = self.sites[:, 1:] / lengthscale.to(self.sites)
         return SparseFactor.of(tril, positions, edges, count, covariances)
 
-    def flow(self, factor: Factor, couplings: Sequence[Coupling] = (), response: Response | None = None) -> Flow:
+    def flow(
+        self, factor: Factor, couplings: Sequence[Coupling] = (), response: Response | None = None
+    ) -> Flow:
         """From white noise to the data, given parts that work in this order."""
         examples, order = self.examples, self.order
         shape = (examples.channel_count,) * bool(examples.channels) + examples.grid.shape

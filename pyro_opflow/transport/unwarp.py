@@ -32,12 +32,14 @@ def unwarp(
     rows = design.take_along_dim(read[..., None, :], -1)
     levels = torch.linspace(-REACH, REACH, TABLE).to(design)
     columns = read.unique()
-    table = torch.cat(
-        [warp(few[:, None].expand(-1, size))[:, columns] for few in levels.split(64)]
-    )
+    table = torch.cat([warp(few[:, None].expand(-1, size))[:, columns] for few in levels.split(64)])
     table = table.double().T
-    loc, scale = (own.double().expand(is_read.shape).gather(-1, read) for own in (units.loc, units.scale))
-    flat = (part.reshape(-1, *part.shape[read.ndim - 1 :]) for part in (read, rows, values, loc, scale))
+    loc, scale = (
+        own.double().expand(is_read.shape).gather(-1, read) for own in (units.loc, units.scale)
+    )
+    flat = (
+        part.reshape(-1, *part.shape[read.ndim - 1 :]) for part in (read, rows, values, loc, scale)
+    )
     parts = (part.split(max(1, READ_AT_ONCE // read.shape[-1])) for part in flat)
     factors = [
         _propagate(

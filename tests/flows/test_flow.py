@@ -29,6 +29,8 @@ FLOWS = {
     "floor": ((9,), None, (0, None)),
     "ceiling": ((9,), None, (None, 1)),
     "interval": ((9,), None, (0, 1)),
+    "gates": ((20,), None, None),
+    "covariates": ((7, 5), 2, (0, None)),
 }
 DEVICES = [
     "cpu",
@@ -44,10 +46,19 @@ def flow(request, monkeypatch, device):
     data = 0.3 + 0.4 * torch.rand(60, *[channels] * bool(channels), *shape, device=device)
     if request.param == "warp":
         data[:, 0] = (data[:, 0] - 0.5).clamp(min=0)
-    if request.param == "sparse":
+    if request.param in ("gates", "covariates"):
+        data[::2] *= 0.1
+    if request.param in ("sparse", "covariates"):
         make_sparse(monkeypatch, 16)
     paper = "domain" in request.param and opflow.PaperFlow(request.param, 4, 4, 3)
     options = {"limits": limits, "dtype": torch.float64, "partition": paper or "levels"}
+    if request.param == "covariates":
+        facts = {
+            "size": data.flatten(1).mean(1) + torch.randn(60, device=device),
+            "map": torch.randn_like(data),
+        }
+        prior = opflow.fit(data, opflow.Grid(shape), covariates=facts, **options, **QUIET)
+        return prior.given({name: own[0] for name, own in facts.items()})
     return opflow.fit(data, opflow.Grid(shape), **options, **QUIET)
 
 

@@ -23,7 +23,7 @@ DATA = regimes(400)[:, 3:6]
 SCRIPT = """
 import os, sys, torch, pyro_opflow as opflow
 from examples import QUIET, regimes
-from pyro_opflow.training import checkpoint, levels
+from pyro_opflow.training import checkpoint, levels, responding
 levels.MAX_STEPS, checkpoint.SECONDS_BETWEEN_WRITES = 100, 0
 data = regimes(400)[:, 3:6]
 """
@@ -124,6 +124,9 @@ options = {{"training": opflow.Training(distributed=True), "dtype": torch.float6
 for name, partition in ("levels", "levels"), ("paper", opflow.{SMALL}):
     prior = opflow.fit(data, partition=partition, **options)
     prior.save(f"{{sys.argv[1]}}/{{name}}{{torch.distributed.get_rank()}}")
+responding.MAX_STEPS = 50
+prior = opflow.fit(data, covariates={{"start": regimes(400)[:, 1]}}, **options).given(start=0.3)
+prior.save(f"{{sys.argv[1]}}/given{{torch.distributed.get_rank()}}")
 torch.distributed.destroy_process_group()
 """)
     torchrun = (
@@ -141,6 +144,7 @@ torch.distributed.destroy_process_group()
         assert_same(
             first, opflow.fit(DATA, partition=partition, dtype=torch.float64, **QUIET), 1e-6
         )
+    assert_same(*(opflow.load(tmp_path / f"given{rank}") for rank in range(2)))
     with pytest.raises(ValueError, match="init_process_group"):
         opflow.fit(DATA, training=Training(distributed=True))
 

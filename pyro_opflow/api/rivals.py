@@ -1,0 +1,70 @@
+"""The Gaussian process and the mixtures that `check` sets a prior beside."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.data.observations import Readings
+from pyro_opflow.training.gaussian import covariance_of
+from pyro_opflow.training.mixture import leading_scores, memberships
+
+COUNTS, LEAST_MEMBERS = (2, 4, 8, 16), 20
+BORROWED = 5  # Examples' worth of the whole covariance, in each component's.
+
+Component = tuple[float, Tensor, Tensor]  # Its weight, mean and covariance.
+
+
+def mixtures(examples: Tensor, scale: Tensor) -> Iterator[Iterator[Component]]:
+    """With each of the `COUNTS` that there are enough `examples` for, and at least the first."""
+    scores, whole = leading_scores((examples / scale).float()), covariance_of(examples)
+
+    def component(own: Tensor) -> Component:
+        count = float(own.sum())
+        mean = own @ examples / count
+        scatter = (examples - mean).T * own @ (examples - mean)
+        return count, mean, (scatter + BORROWED * whole) / (count + BORROWED)
+
+    for count in COUNTS:
+        if count == COUNTS[0] or count * LEAST_MEMBERS <= len(examples):
+            yield map(component, memberships(scores, count).T.to(examples))
+
+
+def predictions(
+    components: Iterator[Component],
+    problems: Sequence[tuple[Readings, Readings]],
+    noise: Tensor,
+    count: int,
+) -> Iterator[Tensor]:
+    """For each function's shown readings, `count` draws of each hidden one, on its own.
+
+    :param noise: A variance for each value.
+    """
+    table = [[_given(*own, *problem, noise) for problem in problems] for own in components]
+    for own in zip(*table, strict=True):
+        logits, means, variances = map(torch.stack, zip(*own, strict=True))
+        chosen = logits.softmax(0).multinomial(count, replacement=True)
+        yield torch.normal(means[chosen], variances[chosen].clamp(min=0).sqrt())
+
+
+def _given(
+    weight: float,
+    mean: Tensor,
+    covariance: Tensor,
+    shown: Readings,
+    hidden: Readings,
+    noise: Tensor,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A component's log posterior weight, and its means and variances for the hidden readings."""
+    shown, hidden = (own.take(torch.tensor(0)) for own in (shown, hidden))
+    corners, weights = shown.stencil
+    cross = (covariance[corners] * weights[..., None]).sum(0)
+    tril = torch.linalg.cholesky(shown.stencil(cross) + shown.variances(noise).diag())
+    misses = (shown.values - shown.stencil(mean))[:, None]
+    white, gain = torch.linalg.solve_triangular(
+        tril, torch.cat([misses, hidden.stencil(cross)], 1), upper=False
+    ).tensor_split([1], 1)
+    corners, weights = hidden.stencil
+    variances = (weights[:, None] * covariance[corners[:, None], corners] * weights).sum((0, 1))
+    logit = white.new_tensor(weight).log() - white.square().sum() / 2 - tril.diagonal().log().sum()
+    return logit, hidden.stencil(mean) + white[:, 0] @ gain, variances - gain.square().sum(0)
