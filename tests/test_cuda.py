@@ -9,6 +9,7 @@ import pyro.distributions as dist
 import pytest
 import torch
 from examples import (
+    ARCH,
     HOURS,
     NOISE,
     QUIET,
@@ -22,6 +23,7 @@ from examples import (
     rain,
     readings_model,
     regimes,
+    trial,
     weighted,
 )
 from pyro.infer import MCMC
@@ -208,6 +210,29 @@ def test_the_mode_and_the_checks(gp):
     noisy = (data + 0.3 * torch.randn_like(data)).where(torch.rand_like(data) < 0.8, torch.nan)
     assert abs(opflow.impute(gp, noisy, **QUIET).constant_data["noise"] - 0.3) < 0.03
     assert opflow.f2id(data, data) == pytest.approx(0, abs=1e-6)
+
+
+def test_covariates(brief):
+    curves, facts = trial(600)
+    curves[::9, 3] = np.nan
+    facts["heat"] = gp_draws(600, HOURS.coords[0], 3.0, seed=7)
+    prior = opflow.fit(torch.tensor(curves).cuda(), HOURS, covariates=facts, **QUIET)
+    row = {"dose": 1.0, "group": "calm", "idle": None, "heat": facts["heat"][0]}
+    draws = prior.given(row).sample((2000,))
+    assert draws.is_cuda and abs(draws.mean(0).cpu().numpy() - ARCH).max() < 0.25
+    there = prior.to("cpu").given(row).log_prob(draws[:5].cpu())
+    torch.testing.assert_close(prior.given(row).log_prob(draws[:5]).cpu(), there, atol=0.02, rtol=0)
+    effect = opflow.effect(prior, "dose", [0, 1])
+    assert abs(effect.mean[1] - ARCH).max() < 0.25
+    some = {name: values[:40] for name, values in facts.items()}
+    assert opflow.check(prior, curves[:40], covariates=some, readings=1, **QUIET).ratio < 0.9
+    assert prior.on(opflow.Grid((23,), [(0, 11)])).given(row).sample().is_cuda
+
+    def model():
+        u = pyro.sample("u", prior.given(row, dose=pyro.sample("dose", dist.Normal(cuda(0.0), 1))))
+        pyro.sample("y", dist.Normal(u[5], 0.1), obs=cuda(1.0))
+
+    assert abs(opflow.sample(model, **QUIET).posterior["dose"].mean() - 0.91) < 0.2
 
 
 @pytest.mark.parametrize("kind", ["regress", "at"])

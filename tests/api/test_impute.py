@@ -21,6 +21,7 @@ from examples import (
 )
 
 import pyro_opflow as opflow
+from pyro_opflow.mcmc import importance
 from pyro_opflow.ppl import regressions
 from pyro_opflow.training import levels
 
@@ -100,6 +101,7 @@ def test_channels_are_matched_by_name_wherever_they_stand():
 
 def test_functions_that_fall_short_are_flagged(gp, monkeypatch):
     monkeypatch.setattr(regressions, "SAMPLER", replace(regressions.SAMPLER, steps=4))
+    monkeypatch.setattr(importance, "MAX_PARETO_K", -np.inf)
     with pytest.warns(opflow.ConvergenceWarning, match="2 of 2 functions did not converge"):
         result = opflow.impute(gp, gappy(regimes(2)), noise=0.1, **QUIET)
     assert not result.sample_stats["converged"].any() and not result.posterior.converged

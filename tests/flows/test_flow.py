@@ -252,7 +252,8 @@ def test_a_fitted_flow_can_be_extended(learned, tmp_path):
 
 def test_the_residual_follows_the_weights_and_reading_it_changes_nothing(learned):
     prior = learned.freeze()
-    prior.transform.levels[0].conditioner.weight += 0.3
+    for weight in prior.transform.parameters():
+        weight += 0.05
     before = dict(vars(prior))
     changed = prior.residual([2.5]).stddev
     assert all(vars(prior)[name] is value for name, value in before.items())
