@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
+from torch.nn.functional import dropout, one_hot
 from torch.special import ndtr
 
 from pyro_opflow.covariates.regression import KernelRegression
@@ -19,6 +19,7 @@ from pyro_opflow.training.standard import Standard
 
 WIDTH, NEIGHBOURS, WAVES = 64, 7, 8
 MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = 3000, 5e-3, 0.1
+DROPOUT = 0.3  # Of the code. A long one would soon tell the examples apart.
 ROWS_PER_BATCH, VALUES_PER_ROW, VALUES_PER_CHECK = 128, 24, 60_000
 SHUFFLED_VALUES, KEPT_ROWS, KEPT_NUMBERS = 2**18, 512, 2**20
 
@@ -139,7 +140,8 @@ class Responses:
 
         def batches(count: int) -> Iterable[Batch]:
             for own in rows[torch.randint(len(rows), (count, ROWS_PER_BATCH), device=rows.device)]:
-                yield self._batch(own, self._some_values(VALUES_PER_ROW))
+                code, *rest = self._batch(own, self._some_values(VALUES_PER_ROW))
+                yield dropout(code, DROPOUT), *rest
 
         name = "response" + " again" * (not validate)
         return Objective(
