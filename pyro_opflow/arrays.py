@@ -22,7 +22,7 @@ def as_floats(values: Any, what: str) -> Tensor:
             raise ValueError(f"{what} must be real, not complex")
         return values if values.is_floating_point() else values.double()
     try:
-        if tensors := _tensors_in(values):  # They may be latent, so numpy must not see them.
+        if tensors := tensors_in(values):  # They may be latent, so numpy must not see them.
             return torch.stack([as_floats(part, what).to(tensors[0].device) for part in values])
         array: Any = np.ma.asarray(
             values if isinstance(values, list | tuple) else np.asanyarray(values)
@@ -37,11 +37,11 @@ def as_floats(values: Any, what: str) -> Tensor:
     return torch.from_numpy(array.filled(np.nan))
 
 
-def _tensors_in(values: Any) -> list[Tensor]:
+def tensors_in(values: Any) -> list[Tensor]:
     if not isinstance(values, list | tuple):
         return [values] if isinstance(values, Tensor) else []
     nested = any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, values)))
-    return [tensor for part in values for tensor in _tensors_in(part)] if nested else []
+    return [tensor for part in values for tensor in tensors_in(part)] if nested else []
 
 
 def first_index(mask: Tensor) -> tuple[int, ...]:

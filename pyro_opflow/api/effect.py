@@ -15,6 +15,7 @@ from pyro_opflow.api.plot import contrasts, labelled
 from pyro_opflow.covariates.response import Response, encoded
 from pyro_opflow.data.covariate import Covariate
 from pyro_opflow.data.covariates import read_rows
+from pyro_opflow.data.points import Times
 from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.seeding import seeded
 
@@ -71,6 +72,8 @@ def effect(
     rows = response.examples.double()
     if covariates is not None:
         rows = read_rows(covariates, needed, {name: None})[0].reshape(-1, rows.shape[1]).to(rows)
+    if not len(rows):
+        raise ValueError("covariates has no row to average over")
     with seeded(seed):
         rows = rows[torch.randperm(len(rows), device=rows.device)[:MAX_ROWS]]
         count = max(min(NUMBERS // prior.event_shape.numel(), MAX_DRAWS * MAX_ROWS) // len(rows), 2)
@@ -99,6 +102,8 @@ def effect(
         variance = spread * variance.maximum(step @ precision @ step / examples).to(spread)
         means.append(change.mean((0, 1)))
         errors.append((variance + change.var(0).mean(0) / count / len(rows)).sqrt())
+    values = values.values if isinstance(values, Times) else values
+    values = values.tolist() if isinstance(values, Tensor) else values
     labels = pd.RangeIndex(len(settings)) if own.shape else pd.Index(values)
     return Effect(*(labelled(prior, torch.stack(part), name, labels) for part in (means, errors)))
 
@@ -111,7 +116,7 @@ def _precision(response: Response, place: int) -> Tensor:
     )
     own = torch.zeros_like(features[0])
     own[sum(sizes[:place]) :][: sizes[place]] = 1
-    return torch.linalg.pinv((features * own).T.cov(), rtol=1e-4, hermitian=True)
+    return torch.linalg.pinv(torch.atleast_2d((features * own).T.cov()), rtol=1e-4, hermitian=True)
 
 
 def _typical(covariate: Covariate, examples: Tensor) -> Any:
@@ -122,5 +127,9 @@ def _typical(covariate: Covariate, examples: Tensor) -> Any:
     numbers = examples.double().numpy(force=True) * covariate.scale + covariate.loc
     numbers = np.unique(np.nanquantile(numbers, QUANTILES, method="nearest"))
     numbers = numbers if len(numbers) > 1 else np.r_[covariate.low, covariate.high]
-    digits = 3 - int(np.log10(covariate.scale[0]))
-    return numbers.round(digits) + 0.0
+    # As few digits as tell a value from zero and from the others, and none that are rounding.
+    scale = covariate.scale[0]
+    digits = 3 - np.log10(abs(numbers).clip(1e-4 * scale, scale))
+    return [
+        round(own, int(count)) + 0.0 for own, count in zip(numbers.tolist(), digits, strict=True)
+    ]

@@ -14,7 +14,7 @@ from pyro_opflow.domains.interpolation import is_mapped
 
 COMPONENTS, SAMPLE = 64, 4000
 YEAR, THURSDAY = 365.2425, 3  # Days; and the weekday of day zero.
-SKEWED, OFTEN = 2.0, 30
+SKEWED = 2.0
 
 
 class Encoder(nn.Module):
@@ -25,7 +25,6 @@ class Encoder(nn.Module):
     :param variances: Of the projections of a long vector, from which its gaps are guessed.
     :param knee: For a skewed number, the size past which it counts by its logarithm.
     :param last: The latest date, beyond which its trend stays level.
-    :param lacked: Whether enough examples lacked it for them to show what that means.
     """
 
     tag = "encoder"
@@ -41,11 +40,10 @@ class Encoder(nn.Module):
         variances: Tensor | None = None,
         knee: float = 0.0,
         last: float = 0.0,
-        lacked: bool = False,
     ) -> None:
         super().__init__()
         self.description, self.covariate = description, Covariate(**description)
-        self.knee, self.last, self.lacked = knee, last, lacked
+        self.knee, self.last = knee, last
         self.register_buffer("centre", centre)
         self.register_buffer("basis", basis)
         self.register_buffer("variances", variances)
@@ -53,9 +51,8 @@ class Encoder(nn.Module):
     @classmethod
     def of(cls, covariate: Covariate, values: Tensor) -> Encoder:
         """For the examples' `values`, ``(function, width)``."""
-        absent, none = values.isnan().all(1), values.new_zeros(0)
-        own = cls(asdict(covariate), none, none, lacked=int(absent.sum()) >= OFTEN)
-        values = values[~absent].double()
+        values, none = values[~values.isnan().all(1)].double(), values.new_zeros(0)
+        own = cls(asdict(covariate), none, none)
         own.knee, own.last = _knee(covariate, values), float(values.nan_to_num(-math.inf).max())
         is_long = covariate.points > 1 or covariate.width > COMPONENTS
         plain = own._plain(values[:SAMPLE] if is_long else values)
@@ -88,8 +85,8 @@ class Encoder(nn.Module):
         return torch.cat([centred @ basis, missing], -1), centred + self.centre
 
     def unknown(self, values: Tensor) -> Tensor:
-        """The gaps whose features would say too little of the doubt that they leave."""
-        gaps = values.isnan() & (not self.lacked)
+        """The gaps that cannot be guessed from the rest of the covariate."""
+        gaps = values.isnan()
         return gaps if self.variances is None else gaps & gaps.all(-1, keepdim=True)
 
     def _guess(self, centred: Tensor, known: Tensor) -> Tensor:
@@ -124,7 +121,7 @@ def _knee(covariate: Covariate, values: Tensor) -> float:
     """Zero, unless a logarithm would spread out numbers that are crowded at one end."""
 
     def skew(own: Tensor) -> float:
-        return float(((own - own.mean()) / own.std()).pow(3).mean().abs())
+        return float(((own - own.mean()) / own.std(correction=0)).pow(3).mean().abs())
 
     if covariate.shape or not covariate.low or not skew(values) > SKEWED:
         return 0.0

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
@@ -143,23 +144,31 @@ class Response(nn.Module):
     def forward(self, rows: Tensor) -> Context:
         flat, parts = rows.reshape(-1, rows.shape[-1]).to(self.span.device), []
         for own in flat.split(self.rows_at_once(rows.shape[-1])):
-            columns = own.split([covariate.width for covariate in self.covariates], -1)
-            unknown = torch.cat(list(map(lambda e, c: e.unknown(c), self.encoders, columns)), -1)
-            is_known = not torch.func.debug_unwrap(unknown).any()
-            parts.append((self._known(own) if is_known else self._borrowed(own, unknown)).parts)
+            is_known = not torch.func.debug_unwrap(self.unknown(own)).any()
+            parts.append((self._known(own) if is_known else self._borrowed(own)).parts)
         whole = map(torch.cat, zip(*parts, strict=True))
         return Context(*(part.view(*rows.shape[:-1], part.shape[-1]) for part in whole))
+
+    def unknown(self, rows: Tensor) -> Tensor:
+        columns = rows.split([covariate.width for covariate in self.covariates], -1)
+        return torch.cat(
+            [e.unknown(own) for e, own in zip(self.encoders, columns, strict=True)], -1
+        )
 
     def _known(self, rows: Tensor) -> Context:
         features, local = encoded(self.encoders, rows)
         return self.context(Clues(features, local, *self.regression(features)))
 
-    def _borrowed(self, rows: Tensor, unknown: Tensor) -> Context:
+    def _borrowed(self, rows: Tensor) -> Context:
         """The mean and spread over the values that the most similar examples had in those gaps."""
-        donors = self.examples.to(rows)
+        donors, unknown = self.examples.to(rows), self.unknown(rows)
         own, theirs = (encoded(self.encoders, part)[0] for part in (rows, donors))
-        weights = self.regression.relevance[0].to(own) * (own != 0)
+        weights = self.regression.relevance[0].to(own) * (own != 0)  # Gaps are zero,
+        weights[:, np.cumsum([encoder.size for encoder in self.encoders]) - 1] = (
+            0  # but for a flag.
+        )
         distances = weights.square() @ theirs.square().T - 2 * (weights.square() * own) @ theirs.T
+        distances = distances + 1e9 * (unknown.to(own) @ self.unknown(donors).T.to(own))
         chosen = distances.detach().argsort(dim=1, stable=True)[:, :DONORS]
         contexts = [
             self._known(donors[turn].where(unknown, rows)).parts for turn in chosen.unbind(1)

@@ -14,7 +14,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from pyro_opflow.arrays import as_floats
+from pyro_opflow.arrays import as_floats, tensors_in
 from pyro_opflow.data.labelled import Labelled
 from pyro_opflow.data.matching import brief, on_axis
 from pyro_opflow.data.points import Times
@@ -53,6 +53,8 @@ class Covariate:
     @classmethod
     def of(cls, name: str, values: Any, grid: Grid) -> Covariate:
         """From the examples' `values`."""
+        if tensors_in(values):
+            values = as_floats(values, f"covariate {name!r}").detach().cpu()
         if isinstance(values, list | tuple) and values and not np.ndim(values[0]):
             values = pd.Series(values)
         if not np.ndim(values):
@@ -83,10 +85,10 @@ class Covariate:
             present = pd.Index(present.tolist()) if present.dtype == object else present
             kind = {"m": "duration", "M": "date"}.get(present.dtype.kind, "number")
             if present.dtype.kind not in "biufmM" and len(present):
-                kind = "date" if kind_of(as_coordinates(present)) in (DATE, ZONED) else "category"
+                kind = _kind_of_text(name, present.unique())
         if kind != "category":
             zone = getattr(present, "tz", None)
-            return cls(name, kind, zone=zone and str(zone))
+            return cls(name, kind, zone=zone and _name_of(zone))
         categories = sorted(set(map(_spelled, present.unique())))
         if len(categories) > MAX_CATEGORIES:
             raise ValueError(
@@ -152,7 +154,7 @@ class Covariate:
         numbers, dims = Labelled.of(
             np.nan if values is None else values, f"covariate {self.name!r}"
         )
-        if not numbers.ndim and numbers.isnan():
+        if not numbers.ndim and (self.width == 1 or numbers.isnan()):
             return numbers.double().expand(self.width // self.points, self.points), None
         count = len(self.shape)
         if list(numbers.shape[-count:]) != self.shape:
@@ -175,7 +177,9 @@ class Covariate:
     def _numbers(self, values: Any) -> Tensor:
         what = f"covariate {self.name!r}"
         if self.kind == "number":
-            return as_floats(np.nan if values is None else values, what).double()
+            if tensors_in(values):
+                return as_floats(values, what).double()
+            return as_floats(_listed(values), what).double().view(np.shape(values))
         if isinstance(values, Times) and self.kind != "category":
             if self.kind == "duration":
                 return values.seconds
@@ -207,7 +211,9 @@ class Covariate:
             )
         if kind_of(times) == ZONED:
             own = [pd.Timestamp(time) for time in distinct]
-            moved = (t if self.zone in (None, str(t.tz)) else t.tz_convert(self.zone) for t in own)
+            moved = (
+                t if self.zone in (None, _name_of(t.tz)) else t.tz_convert(self.zone) for t in own
+            )
             times = pd.DatetimeIndex([time.tz_localize(None) for time in moved])
         return np.array((times - EPOCH) / DAY)
 
@@ -227,20 +233,51 @@ class Covariate:
 
 
 def _listed(values: Any) -> pd.Index:
-    if isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
-        return pd.Index(values, tupleize_cols=False)
+    """Flat, with blank text and masked entries as missing."""
     values = values.numpy(force=True) if isinstance(values, Tensor) else values
-    is_plain = values is None or isinstance(values, list | tuple | date | timedelta)
-    return pd.Index(np.asarray(values, object if is_plain else None).ravel())
+    if np.ma.isMaskedArray(values):
+        values = np.where(np.ma.getmaskarray(values), np.nan, values.data.astype(object))
+    if not isinstance(values, pd.Series | pd.Index | pd.api.extensions.ExtensionArray):
+        is_plain = values is None or isinstance(values, list | tuple | date | timedelta)
+        values = np.asarray(values, object if is_plain else None).ravel()
+    own = pd.Index(
+        values.astype(float) if values.dtype == np.float16 else values, tupleize_cols=False
+    )
+    return own.where(~own.isin(["", " "])) if pd.api.types.is_string_dtype(own.dtype) else own
+
+
+def _kind_of_text(name: str, distinct: pd.Index) -> str:
+    """Whole numbers may be codes. Many numbers or dates with a stray word are a mistake."""
+    if kind_of(as_coordinates(distinct)) in (DATE, ZONED):
+        return "date"
+    text = pd.Index(list(map(str, distinct)))
+    are_numbers = pd.to_numeric(text, errors="coerce").notna()
+    if are_numbers.all():
+        is_text = all(isinstance(label, str) for label in distinct)
+        return "category" if is_text and not text.str.contains(".", regex=False).any() else "number"
+    alike = are_numbers | text.str.match(r"\d+[-/.]\d+[-/.]\d")
+    if 0 < 4 * (~alike).sum() < alike.sum():
+        raise ValueError(
+            f"covariate {name!r} holds numbers or dates, but also {brief(text[~alike])}: use NaN "
+            "where it is not known, or make it a pandas categorical"
+        )
+    return "category"
+
+
+def _name_of(zone: Any) -> str:
+    """One that pandas reads back. Dateutil's zones know only their files."""
+    return (
+        f"dateutil/{zone._filename.split('zoneinfo/')[-1]}"
+        if hasattr(zone, "_filename")
+        else str(zone)
+    )
 
 
 def _spelled(label: Any) -> str:
     """A whole number is the same label whether or not a gap has made floats of its column."""
-    return (
-        f"{label:.7g}"
-        if isinstance(label, float | np.floating) and label % 1
-        else (str(int(label)) if isinstance(label, float | np.floating) else str(label))
-    )
+    if isinstance(label, float | np.floating):
+        return f"{label:.7g}" if label % 1 else str(int(label))
+    return str(label)
 
 
 def _lists(**arrays: np.ndarray) -> dict[str, Any]:

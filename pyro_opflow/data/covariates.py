@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 import xarray as xr
 from torch import Tensor
 
+from pyro_opflow.arrays import as_floats
 from pyro_opflow.data.covariate import Covariate
 from pyro_opflow.data.labelled import is_default, joined
 from pyro_opflow.data.matching import rows_for
@@ -19,8 +21,8 @@ from pyro_opflow.data.tables import is_long
 from pyro_opflow.domains.grid import Grid
 
 
-def describe(table: Any, grid: Grid, labels: pd.Index) -> list[Covariate]:
-    """The covariates of the examples that have these `labels`."""
+def describe(table: Any, grid: Grid, data: Any, labels: pd.Index) -> list[Covariate]:
+    """The covariates of the examples in `data`, which have these `labels`."""
     columns = _columns(table)
     if not columns:
         raise ValueError("covariates is empty: leave it out for a prior with none")
@@ -31,7 +33,7 @@ def describe(table: Any, grid: Grid, labels: pd.Index) -> list[Covariate]:
     for name, values in columns.items():
         if isinstance(values, xr.DataArray) and counter in values.dims:
             values = values.transpose(counter, ...)
-        found.append(Covariate.of(name, _among(values, labels), grid))
+        found.append(Covariate.of(name, _among(values, data, labels), grid))
     return found
 
 
@@ -77,7 +79,7 @@ def matched_rows(
 ) -> Tensor:
     """A row for each of the functions in `data`, which have these `labels`."""
     columns = _columns(table, [own.name for own in covariates])
-    values, own = read_rows({n: _among(v, labels) for n, v in columns.items()}, covariates)
+    values, own = read_rows({n: _among(v, data, labels) for n, v in columns.items()}, covariates)
     if values.ndim > 2:
         raise ValueError(f"covariates needs one row for each function, not {values.shape[:-1]}")
     if values.ndim == 1:
@@ -97,7 +99,7 @@ def _columns(table: Any, names: Sequence[str] = ()) -> dict[str, Any]:
             raise ValueError(f"covariates has two columns of one name: {list(table.columns)}")
         levels = [name for name in table.index.names if name in names]
         columns = {n: pd.Series(table.index.get_level_values(n), table.index) for n in levels}
-        return columns | {str(name): column for name, column in table.items()}
+        return columns | {str(name): _stacked(column) for name, column in table.items()}
     if isinstance(table, xr.Dataset):
         found = [*table.data_vars, *(name for name in table.coords if name in names)]
         return {str(name): table[name] for name in found}
@@ -113,10 +115,29 @@ def _columns(table: Any, names: Sequence[str] = ()) -> dict[str, Any]:
             "covariates must be a DataFrame, a Dataset or a dict of arrays by name, not "
             f"{type(table).__name__}"
         )
-    columns = {str(name): joined(own) for name, own in table.items()}
+    columns = {str(name): _stacked(joined(own)) for name, own in table.items()}
     if not names and isinstance(table, pd.Series) and row_labels(table) is not None:
         raise TypeError("a Series of covariates needs a name")
     return columns
+
+
+def _stacked(values: Any) -> Any:
+    """A column or a list with an array or nothing in each cell, as one array."""
+    is_column = isinstance(values, pd.Series) and values.dtype == object
+    cells = list(values) if is_column or isinstance(values, list | tuple) else []
+    shapes = {np.shape(cell) for cell in cells if isinstance(cell, list | tuple | np.ndarray)} - {
+        ()
+    }
+    if len(shapes) != 1:
+        return values
+    blank = np.full(shapes.pop(), np.nan)
+    cells = [blank if np.ndim(cell) == 0 and pd.isna(cell) else cell for cell in cells]
+    if not is_column:
+        return cells
+    array = xr.DataArray(as_floats(cells, f"covariate {values.name!r}").numpy())
+    return (
+        array if is_default(values.index) else array.assign_coords(dim_0=values.index.rename(None))
+    )
 
 
 def _together(parts: dict[str, Tensor]) -> Iterator[Tensor]:
@@ -125,15 +146,15 @@ def _together(parts: dict[str, Tensor]) -> Iterator[Tensor]:
     return (own.to(device) for own in parts.values())
 
 
-def _among(values: Any, labels: pd.Index) -> Any:
+def _among(values: Any, data: Any, labels: pd.Index) -> Any:
     """Without any labelled rows that belong to no example."""
     own = row_labels(values)
     if own is None or own.nlevels > 1 or not own.is_unique or len(own) <= len(labels):
         return values
-    if is_default(own) or is_default(labels):  # Such rows go by position, and must be as many.
+    if is_default(labels) or (is_long(data) and len(own) == len(data)):  # These go by position.
         return values
     try:
         rows = rows_for(own, labels, "covariates", "the examples").numpy()
-    except ValueError:  # They may be a long table's, which `matched_rows` sorts out.
+    except ValueError:  # `by_function` names the fault.
         return values
     return values[rows] if isinstance(values, xr.DataArray) else values.iloc[rows]

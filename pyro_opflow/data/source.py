@@ -49,7 +49,9 @@ class Source:
             rows, labels = torch.arange(len(read.values), device="cpu"), read.labels
         self.noise, self.limits = channel_noise(noise, read), channel_limits(limits, read)
         self.groups = None if groups is None else group_numbers(groups, data, labels)
-        self.covariates = [] if covariates is None else describe(covariates, read.grid, labels)
+        self.covariates = (
+            [] if covariates is None else describe(covariates, read.grid, data, labels)
+        )
         self.table = None
         if self.covariates:
             self.table = matched_rows(covariates, self.covariates, data, labels).to(

@@ -142,12 +142,15 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         return self.at_rows(response.examples[: detail_draws(self.grid.size)])
 
     def take(self, rows: Tensor) -> Self:
-        return self._mapping(self.transform.take(rows))
+        own = self.transform.batch_shape
+        turns = torch.arange(own.numel(), device=rows.device).view(own).expand(self.batch_shape)
+        return self._mapping(self.transform.take(turns.flatten()[rows]) if own else self.transform)
 
     def pooled(self, count: int) -> Tensor:
         if not (rows := self.transform.batch_shape.numel()) > 1:
             return self._mapping(self.transform).sample((count,)).view(count, *self.event_shape)
-        return self.take(torch.randint(rows, (count,), device=self.device)).sample()
+        chosen = torch.randint(rows, (count,), device=self.device)
+        return self._mapping(self.transform.take(chosen)).sample()
 
     def _mapping(self, transform: OpFlowTransform) -> Self:
         """With a `transform` that shares this one's weights, and so needs no checks."""

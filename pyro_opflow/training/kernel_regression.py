@@ -24,12 +24,14 @@ class Regressed(NamedTuple):
     """
     :ivar judged: From the examples that are not held out. `final` is from all.
     :ivar scores: With `doubt`, what a regression says of each example without having seen its kind.
+    :ivar trust: Each example's weight, which is less if it lacks a covariate that matters.
     """
 
     judged: KernelRegression
     final: KernelRegression
     scores: Tensor
     doubt: Tensor
+    trust: Tensor
 
 
 def regress_on(
@@ -40,7 +42,9 @@ def regress_on(
     basis = torch.svd_lowrank(some, min(RANK, *some.shape))[2].T.contiguous()
     targets, features = (values @ basis.T).double(), features.double()
     training = (~held_out).nonzero()[:MAX_ROWS, 0]
-    relevance, shares, noise = likeliest_kernel(encoders, features[training], targets[training])
+    relevance, shares, noise, added = likeliest_kernel(
+        encoders, features[training], targets[training]
+    )
 
     def kernel(rows: Tensor, others: Tensor) -> Tensor:
         return similarity(rows, others, relevance, shares)
@@ -54,18 +58,17 @@ def regress_on(
     )
     fold = (1 + shuffled(kinds) % FOLDS).masked_fill(held_out, 0)[:MAX_ROWS]
     folds = [(fold == number).nonzero()[:, 0] for number in fold.unique()]
-    gram, pull = design.T @ design, design.T @ targets[:MAX_ROWS]
+    weights = 1 / (1 + features @ added[:, None])
+    trust, targets = weights[:MAX_ROWS], targets[:MAX_ROWS]
+    gram, pull = design.T @ (trust * design), design.T @ (trust * targets)
     ridges = noise * features.new_tensor(RIDGES)
 
     def solved(without: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The design's own directions, their sizes, and the targets' pull along them."""
-        own = design[without]
-        sizes, directions = torch.linalg.eigh(gram - own.T @ own)
-        return (
-            directions,
-            sizes.clamp(min=0)[:, None],
-            directions.T @ (pull - own.T @ targets[without]),
-        )
+        own = (trust[without] * design[without]).T
+        sizes, directions = torch.linalg.eigh(gram - own @ design[without])
+        along = directions.T @ (pull - own @ targets[without])
+        return directions, sizes.clamp(min=0)[:, None], along
 
     guesses = targets.new_empty(len(ridges), len(design), len(basis), dtype=values.dtype)
     doubt, solutions = values.new_empty(len(design), 1), list[Any]()
@@ -73,11 +76,10 @@ def regress_on(
         directions, sizes, along = solution = solved(rows)
         own = design[rows] @ directions
         guesses[:, rows] = (own @ (along / (sizes + ridges[:, None, None]))).to(values)
-        doubt[rows] = ((1 - own.square() @ (sizes / (sizes + noise))).clamp(min=0) / noise).to(
-            values
-        )
+        explained = own.square() @ (sizes / (sizes + noise))
+        doubt[rows] = (1 - explained).clamp(min=0).to(values) / noise
         solutions = solutions or [solution]
-    losses = torch.stack([(own - targets[:MAX_ROWS]).square().sum(0) for own in guesses])
+    losses = torch.stack([trust[:, 0] @ (own - targets).square() for own in guesses])
     best = losses.argmin(0)
 
     def regression(directions: Tensor, sizes: Tensor, along: Tensor) -> KernelRegression:
@@ -89,7 +91,8 @@ def regress_on(
     judged, final = regression(*solutions[0]), regression(*solved(folds[0][:0]))
     unseen = [(guesses.take_along_dim(best[None, None], 0)[0], doubt)]
     unseen += map(judged, features[MAX_ROWS:].split(ROWS_AT_ONCE))
-    return Regressed(judged, final, *map(torch.cat, zip(*unseen, strict=True)))
+    scores, doubt = map(torch.cat, zip(*unseen, strict=True))
+    return Regressed(judged, final, scores, doubt, weights.to(values))
 
 
 def pilot_for(

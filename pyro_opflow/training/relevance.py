@@ -14,8 +14,11 @@ SPARSITY, FAINT, LIKENESS = 0.75, 0.03, 0.1
 
 def likeliest_kernel(
     encoders: Sequence[Encoder], features: Tensor, targets: Tensor
-) -> tuple[Tensor, Tensor, float]:
-    """The kernels' relevances and shares, and the noise, by the likelihood of random subsets."""
+) -> tuple[Tensor, Tensor, float, Tensor]:
+    """The kernels' relevances and shares, and the noise, by the likelihood of random subsets.
+
+    Last comes what each feature adds to the noise, as a multiple. Only a gap's flag adds any.
+    """
     sizes = torch.tensor([encoder.size for encoder in encoders], device=features.device)
     owner, flags = torch.arange(len(sizes)).to(sizes).repeat_interleave(sizes), sizes.cumsum(0) - 1
     dates = flags[[encoder.covariate.kind == "date" for encoder in encoders]]
@@ -29,7 +32,8 @@ def likeliest_kernel(
     own = torch.zeros_like(ceiling)
     own[1, dates - 1] = 3
     shared, levels = start.repeat(1, len(sizes)), features.new_tensor([0.0, -1.0, -1.0])
-    leaves = [part.requires_grad_() for part in (own, shared, levels)]
+    gaps = features.new_zeros(len(sizes))
+    leaves = [part.requires_grad_() for part in (own, shared, levels, gaps)]
 
     def settings() -> tuple[Tensor, Tensor, Tensor]:
         squares = (2 * (own + shared[:, owner])).exp().minimum(ceiling.square())
@@ -50,8 +54,9 @@ def likeliest_kernel(
         rows = torch.randperm(len(features), device=features.device)[:ROWS_PER_STEP]
         relevance, shares, noise = settings()
         gram = similarity(features[rows], features[rows], relevance, shares)
+        noise = noise * (1 + features[rows[:, None], flags] @ gaps.exp())
         with torch.no_grad():  # Autograd through the factorisation takes three times as long.
-            tril = torch.linalg.cholesky(gram + noise * torch.eye(len(rows)).to(gram))
+            tril = torch.linalg.cholesky(gram + noise.diag())
             precision = torch.cholesky_inverse(tril)
             pulls = precision @ targets[rows]
             fits = (pulls * targets[rows]).sum(0) / len(rows) + 1e-30
@@ -59,10 +64,14 @@ def likeliest_kernel(
         optimiser.zero_grad()
         # Each covariate must earn its place, or twenty useless ones would fit some noise.
         price = SPARSITY * len(rows) / len(features) * (relevance[:, flags] / FAINT).log1p().sum()
-        (
-            (slope * gram).sum() + slope.trace() * noise + price + LIKENESS * own.square().sum()
-        ).backward()
+        loss = (slope * gram).sum() + slope.diagonal() @ noise
+        (loss + price + LIKENESS * own.square().sum()).backward()
         optimiser.step()
         schedule.step()
     relevance, shares, noise = (part.detach() for part in settings())
-    return relevance, shares, float(noise)
+    return (
+        relevance,
+        shares,
+        float(noise),
+        (0 * variances).index_copy(0, flags, gaps.detach().exp()),
+    )

@@ -21,7 +21,8 @@ WIDTH, NEIGHBOURS, WAVES = 64, 7, 8
 MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = 3000, 5e-3, 0.1
 DROPOUT = 0.3  # Of the code. A long one would soon tell the examples apart.
 ROWS_PER_BATCH, VALUES_PER_ROW, VALUES_PER_CHECK = 128, 24, 60_000
-SHUFFLED_VALUES, KEPT_ROWS, KEPT_NUMBERS = 2**18, 512, 2**20
+SHUFFLED_VALUES, SHUFFLED_ROWS = 2**18, 256
+KEPT_ROWS, KEPT_NUMBERS, ENOUGH_WHOLE = 512, 2**20, 20
 
 
 class Responses:
@@ -41,7 +42,7 @@ class Responses:
         values = data.values.unflatten(0, (copies, -1)).mean(0)
         own = features[first], values, examples.kinds[first], examples.held_out[first]
         self.regressed = regressed = trainer.group.agree(regress_on(self.encoders, *own))
-        self.basis = regressed.final.basis
+        self.basis, self.trust = regressed.final.basis, regressed.trust.repeat(copies, 1)
         unseen = (part.repeat(copies, 1) for part in (regressed.scores, regressed.doubt))
         self.clues = Clues(features, local, *unseen)
         self.code = code_of(self.clues)
@@ -114,9 +115,14 @@ class Responses:
         parts = zip(*(own.split(response.rows_at_once(0)) for own in self.clues), strict=True)
         contexts = [response.context(Clues(*own)).parts for own in parts]
         loc, scale, code = map(torch.cat, zip(*contexts, strict=True))
-        sd, response.centre = torch.std_mean((data.values - loc).div_(scale), 0)
-        response.sd = sd + data.noise
-        return response, Context(loc.addcmul_(scale, response.centre), scale, code)
+        rows = data.examples.covariates.rows  # type: ignore[union-attr]
+        lacking = response.unknown(rows).any(1)
+        whole = ~lacking if (~lacking).sum() >= ENOUGH_WHOLE else lacking | True
+        sd, response.centre = torch.std_mean((data.values - loc).div_(scale)[whole], 0)
+        response.sd, loc = sd + data.noise, loc.addcmul_(scale, response.centre)
+        if lacking.any():
+            loc[lacking], scale[lacking], code[lacking] = response(rows[lacking]).parts
+        return response, Context(loc, scale, code)
 
     def _refiner(self) -> Refiner:
         data, clues, grid = self.data, self.clues, self.data.examples.grid
@@ -129,7 +135,8 @@ class Responses:
         misses = (data.values[some] - clues.scores[some] @ self.basis) / (
             1 + clues.doubt[some]
         ).sqrt()
-        unit = (misses.square().mean(0) + data.noise.square()).sqrt()
+        shares = self.trust[some, 0] / self.trust[some].sum()
+        unit = (shares @ misses.square() + data.noise.square()).sqrt()
         refiner = Refiner(
             near[:, : count * bool(channels)], places, unit, channels, self.code.shape[1], WIDTH
         )
@@ -164,15 +171,16 @@ class Responses:
         truth = truth + data.noise[values] * torch.randn_like(truth)
         mean, widening = clues.scores[rows] @ self.basis[:, values], (1 + clues.doubt[rows]).sqrt()
         local = clues.local[rows].to(truth)
-        return self.code[rows], local, mean, values.expand(len(rows), -1), widening, truth, seen
+        places, weights = values.expand(len(rows), -1), seen * self.trust[rows]
+        return self.code[rows], local, mean, places, widening, truth, weights
 
 
 def _losses(refiner: Refiner, batch: Batch) -> Tensor:
-    code, local, mean, values, widening, truth, seen = batch
+    code, local, mean, values, widening, truth, weights = batch
     loc, log_scale = refiner(code, local, mean, values[0])
     unit = refiner.unit[values[0]]
     miss, scale = (truth - loc) / unit, widening * log_scale.exp()
-    return (crps(miss, scale) * seen).mean(1)
+    return (crps(miss, scale) * weights).mean(1)
 
 
 def crps(miss: Tensor, sd: Tensor) -> Tensor:
@@ -187,7 +195,8 @@ def importances(response: Response, data: Standard) -> dict[str, list[float]]:
     """For each covariate, how much shuffling it raises the held-out CRPS, and the error."""
     examples = data.examples
     assert examples.covariates
-    rows = examples.held_out.nonzero()[: max(32, SHUFFLED_VALUES // examples.size), 0]
+    rows = examples.held_out.nonzero()[:, 0]
+    rows = rows.repeat(1 + SHUFFLED_ROWS // len(rows))[: max(32, SHUFFLED_VALUES // examples.size)]
     table, values, seen = examples.covariates.rows[rows], data.values[rows], data.seen[rows]
 
     def losses(table: Tensor) -> Tensor:

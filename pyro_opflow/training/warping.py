@@ -16,6 +16,7 @@ from pyro_opflow.training.atoms import varying
 from pyro_opflow.training.scaling import usable
 
 MIN_FLOOR_SHARE, MIN_SKEW = 0.25, 2.0
+MIN_SHARE_THROUGHOUT = 0.05  # A floor needs fewer values if most points have this share there.
 FLOOR_SLOPE = 0.003  # In sd: how far under its floor a draw may lie.
 RARE = 10  # Values beyond a knot, for its slope to be measured.
 KERNEL_ROUNDS, KERNEL_FUNCTIONS, SWEEPS = 4, 300, 40
@@ -76,8 +77,16 @@ def crowded_side(channel: Tensor) -> int:
         return 0
     # Points that are nearly always there do not count: night is no reason for a warp.
     shares = [(channel == end).double().mean(0) for end in channel.aminmax()]
-    floor, ceiling = (float(own[own < 0.98].mean().nan_to_num(0)) for own in shares)
-    return 0 if max(floor, ceiling) <= MIN_FLOOR_SHARE else -1 if floor >= ceiling else 1
+    floor, ceiling = (_crowding(own[own < 0.98]) for own in shares)
+    return 0 if max(floor, ceiling) <= 1 else -1 if floor >= ceiling else 1
+
+
+def _crowding(shares: Tensor) -> float:
+    """Above 1 where the points' `shares` of values at one end call for a warp."""
+    if not len(shares):
+        return 0.0
+    throughout = float(shares.quantile(0.25)) / MIN_SHARE_THROUGHOUT
+    return max(float(shares.mean()) / MIN_FLOOR_SHARE, throughout)
 
 
 def _needs_warp(channel: Tensor) -> bool:

@@ -96,6 +96,15 @@ def test_a_missing_value_widens_the_prior_to_cover_what_it_might_be(prior):
     assert abs(draws.mean()) < 0.3 and 0.75 < draws.std() < 1.3  # The truth is 1.03, from 0.3.
 
 
+def test_examples_that_lack_a_value_leave_both_spreads_right(untrained):
+    doses = np.random.default_rng(0).normal(size=300)
+    curves = 3 * np.outer(doses, ARCH) + 0.3 * gp_draws(300, AXIS, 3.0, seed=1)
+    doses[:60] = np.nan
+    prior = opflow.fit(curves, covariates={"dose": doses}, **QUIET)
+    spreads = prior.given(dose=[None, 0]).sample((2000,))[..., 5].std(0)
+    np.testing.assert_allclose(spreads, [3, 0.3], rtol=0.3)
+
+
 def test_a_plate_of_subjects_has_a_transport_map_and_the_right_posterior(prior):
     given, y = prior.given(ROWS, idle=0.0), torch.tensor([-0.8, 1.0, 0.4])
 

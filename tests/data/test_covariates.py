@@ -1,5 +1,7 @@
 """Covariates in every container give the same prior, or an error that names the cause."""
 
+from decimal import Decimal
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -74,6 +76,9 @@ FORMS = {
         FACTS.astype({"site": "category", "day": str, "sick": "boolean"}),
     ),
     "zoned": (CURVES, FACTS.assign(day=FACTS.day.dt.tz_localize("Australia/Sydney"))),
+    "decimals": (CURVES, FACTS.assign(dose=FACTS.dose.map(Decimal))),
+    "numbers as text": (CURVES, FACTS.astype({"dose": str})),
+    "a list of tensors": (CURVES, dict(FACTS) | {"dose": list(torch.tensor(FACTS.dose.values))}),
     "a long table's columns": (LONG.u, LONG[list(FACTS)]),
     "beside a long table": (LONG.u, FACTS),
 }
@@ -82,6 +87,27 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_container_gives_the_same_prior(prior, form):
     assert_same(fitted(*FORMS[form]).given(**ROW), prior.given(**ROW))
+
+
+def test_rows_that_were_filtered_out_of_the_data_are_passed_over():
+    facts = FACTS.reset_index(drop=True)
+    facts.loc[:4, ["site", "dose"]] = "west", np.inf
+    curves = CURVES.reset_index(drop=True)[5:]
+    assert_same(fitted(curves, facts).given(ROW), fitted(curves, facts[5:]).given(ROW))
+
+
+def test_a_time_counts_by_the_examples_clock():
+    prior = fitted(CURVES, FACTS.assign(day=FACTS.day.dt.tz_localize("dateutil/Asia/Tokyo")))
+    assert_same(prior.given(ROW, day="2020-02-29T15:00+00:00"), prior.given(ROW))
+
+
+def test_cells_may_hold_curves_or_nothing(heated):
+    cells = pd.Series([HEAT.values[0], None], NAMES[:2])
+    expected = heated.given(heat=np.stack([HEAT.values[0], np.full(12, np.nan)]))
+    for heat in cells, list(cells):
+        assert_same(heated.given(heat=heat), expected)
+    column = pd.Series(list(HEAT.values), NAMES)[::-1]
+    assert_same(fitted(CURVES, {"heat": column}).given(heat=cells), expected)
 
 
 def test_units_do_not_matter(prior):
@@ -159,6 +185,7 @@ def test_a_missing_column_is_named_and_a_far_value_gets_a_warning(prior):
         (CURVES, {"dose": 1.0}, "a value for each example"),
         (CURVES, {"dose": np.full(COUNT, np.nan)}, "'dose' has no value"),
         (CURVES, {}, "empty"),
+        (CURVES, {"dose": [*FACTS.dose[1:], "n/a"]}, r"but also \[n/a\]"),
         (LONG.u, LONG[["u"]], "more than one row"),
     ],
 )
