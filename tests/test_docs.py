@@ -12,10 +12,11 @@ import pytest
 from experiments import generation, processes, regression
 from experiments.__main__ import EXPERIMENTS
 from experiments.__main__ import main as run_experiments
-from pyro_opflow.mcmc import cycle, driver
+from pyro_opflow.api import check
+from pyro_opflow.mcmc import cycle, driver, importance
 from pyro_opflow.mcmc.stopping import Ending, Stop
-from pyro_opflow.ppl import mode, target
-from pyro_opflow.training import gaps
+from pyro_opflow.ppl import mode, regressions, target
+from pyro_opflow.training import gaps, gating, relevance
 from pyro_opflow.training.loop import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -50,6 +51,11 @@ def reduced(monkeypatch, tmp_path):
     monkeypatch.setattr(cycle, "_count", lambda *_: 1)
     monkeypatch.setattr(target, "MAX_WALKERS", 16)
     monkeypatch.setattr(gaps, "MAX_ROUNDS", 3)
+    monkeypatch.setattr(relevance, "STEPS", 3)
+    monkeypatch.setattr(gating, "COUNTS", (2,))
+    monkeypatch.setattr(importance, "FIRST", 128)
+    monkeypatch.setattr(regressions, "BUDGET", 1)
+    monkeypatch.setattr(check, "MAX_FUNCTIONS", 8)
     monkeypatch.setattr(mode, "SHARED_STEPS", 3)
     monkeypatch.setattr(mode, "MAX_STEPS", 3)
     monkeypatch.chdir(tmp_path)

@@ -132,6 +132,15 @@ def test_a_check_finds_what_the_flow_gains_and_what_a_wrong_prior_loses(learned,
     assert smooth.ratio == pytest.approx(1, abs=0.03) and smooth.coverage < 0.85
 
 
+def test_a_check_hides_the_gaps_that_it_is_given(gp):
+    data, gaps = gp.sample((200,)), np.arange(12) > 2
+    found = opflow.check(gp, data, gaps=np.stack([gaps, 0 * gaps]), noise=0.3, **QUIET)
+    expected = exact(np.arange(3.0), np.zeros(3))[1][gaps].mean() / np.pi**0.5
+    np.testing.assert_allclose(found.table.crps, expected, rtol=0.12)
+    with pytest.raises(ValueError, match="gaps must have a function's shape"):
+        opflow.check(gp, data, gaps=gaps[1:])
+
+
 def test_a_check_of_fields_has_the_closed_form_crps():
     prior = opflow.MaternGP(opflow.Grid((4, 5)), 1e-3, 0.5, variance=9.0)  # White noise.
     found = opflow.check(prior, prior.sample((40,)), **QUIET)
