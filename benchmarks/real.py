@@ -92,7 +92,7 @@ def solar_gaps():
     for rows in ~test, ~test & whole:
         prior = opflow.fit(values[rows], grid, groups=groups[rows], **QUIET)
         cells.append(
-            f"from {rows.sum()} days: {opflow.check(prior, values[test & whole][::2], **QUIET)}"
+            f"from {rows.sum()} days:\n{opflow.check(prior, values[test & whole][::2], **QUIET)}"
         )
     return "\n".join(cells)
 
@@ -124,6 +124,8 @@ CASES = {
     "bikes": partial(recover, "bikes", 3, 128),
     "electricity": partial(recover, "electricity", 6, 128),
     "elnino": partial(recover, "elnino", 3, 128),
+    "italy_power": partial(recover, "italy_power", 3, 128),
+    "fertility": partial(recover, "fertility", 3, 128),
     "darcy": partial(recover, "darcy", 8, 32),
     "quakes": partial(recover, "quakes", 60, 16),
     "rain": partial(recover, "rain", 32, 16),

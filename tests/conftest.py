@@ -5,7 +5,7 @@ from examples import HOURS, regimes
 
 import pyro_opflow as opflow
 from pyro_opflow.flows.flow import Flow
-from pyro_opflow.training import levels, responding
+from pyro_opflow.training import gating, levels, relevance, responding
 from pyro_opflow.training.gating import Gating
 
 matplotlib.use("agg")
@@ -15,6 +15,13 @@ matplotlib.use("agg")
 def seeded():
     pyro.set_rng_seed(0)
     pyro.clear_param_store()
+
+
+@pytest.fixture(autouse=True)
+def small_searches(monkeypatch):
+    """Most fits need not wait for mixtures of every size, or for large kernel matrices."""
+    monkeypatch.setattr(gating, "COUNTS", (2,))
+    monkeypatch.setattr(relevance, "ROWS_PER_STEP", 200)
 
 
 @pytest.fixture
@@ -34,8 +41,9 @@ def untrained(monkeypatch):
 
 @pytest.fixture(scope="session")
 def learned():
-    """A small prior that is far from Gaussian."""
+    """A small prior that is far from Gaussian. It has no gates, so that it is quick to sample."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Gating, "best", lambda *_: None)
         patch.setattr(levels, "MAX_STEPS", 300)
         return opflow.fit(regimes(1500), HOURS, seed=0, progress=False)
 

@@ -145,6 +145,18 @@ def test_fit(device, kind, monkeypatch):
     assert draws.device == device and draws.isfinite().all()
 
 
+def test_covariates_and_gates(device, monkeypatch):
+    monkeypatch.setattr("pyro_opflow.training.responding.MAX_STEPS", 2)
+    monkeypatch.setattr("pyro_opflow.training.relevance.STEPS", 2)
+    values = coarse(gp_draws(80, HOURS.coords[0], 4.0)) + 9 * (np.arange(80) % 2)[:, None]
+    days = np.datetime64("2020-01-01") + np.arange(80)
+    facts = {"day": days, "site": list("aabb") * 20, "heat": np.random.rand(80, 4)}
+    values[0, 0] = facts["heat"][1] = facts["heat"][2, 0] = np.nan
+    prior = opflow.fit(there(values), COARSE, covariates=facts, **QUIET)
+    assert prior.transform.levels and prior.given(facts).sample().device == device
+    assert np.isfinite(opflow.effect(prior, "site").error).all()
+
+
 def test_a_fit_resumes_from_its_checkpoint(device, tmp_path):
     training, data = opflow.Training(checkpoint=tmp_path / "checkpoint"), there(regimes(60))
     first, again = (opflow.fit(data, HOURS, training=training, **QUIET) for _ in range(2))

@@ -12,11 +12,11 @@ import pytest
 from experiments import generation, processes, regression
 from experiments.__main__ import EXPERIMENTS
 from experiments.__main__ import main as run_experiments
-from pyro_opflow.api import check
+from pyro_opflow.api import archive, check
 from pyro_opflow.mcmc import cycle, driver, importance
 from pyro_opflow.mcmc.stopping import Ending, Stop
 from pyro_opflow.ppl import mode, regressions, target
-from pyro_opflow.training import gaps, gating, relevance
+from pyro_opflow.training import gaps, kernel_regression, relevance
 from pyro_opflow.training.loop import Trainer
 
 ROOT = Path(__file__).parent.parent
@@ -52,7 +52,8 @@ def reduced(monkeypatch, tmp_path):
     monkeypatch.setattr(target, "MAX_WALKERS", 16)
     monkeypatch.setattr(gaps, "MAX_ROUNDS", 3)
     monkeypatch.setattr(relevance, "STEPS", 3)
-    monkeypatch.setattr(gating, "COUNTS", (2,))
+    monkeypatch.setattr(kernel_regression, "MAX_CENTRES", 64)
+    monkeypatch.setattr(archive, "MOMENT_DRAWS", 1024)
     monkeypatch.setattr(importance, "FIRST", 128)
     monkeypatch.setattr(regressions, "BUDGET", 1)
     monkeypatch.setattr(check, "MAX_FUNCTIONS", 8)

@@ -22,7 +22,7 @@ import pyro_opflow as opflow
 from pyro_opflow.data import stream
 from pyro_opflow.flows import transform
 from pyro_opflow.ppl.program import Program
-from pyro_opflow.training import levels, responding
+from pyro_opflow.training import gating, levels, relevance, responding
 
 AXIS = HOURS.coords[0]
 ROWS = {"dose": [-1.0, 0.5, 1.2], "group": ["calm", "wild", "split"]}
@@ -32,7 +32,9 @@ ROWS = {"dose": [-1.0, 0.5, 1.2], "group": ["calm", "wild", "split"]}
 def prior():
     curves, facts = trial(1500)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(levels, "MAX_STEPS", 150)
+        patch.setattr(levels, "MAX_STEPS", 100)
+        patch.setattr(gating, "COUNTS", (4,))
+        patch.setattr(relevance, "ROWS_PER_STEP", 200)
         patch.setattr(responding, "MAX_STEPS", 200)
         return opflow.fit(curves, HOURS, covariates=facts, **QUIET)
 

@@ -15,7 +15,8 @@ AXIS = HOURS.coords[0]
 
 
 @pytest.fixture(autouse=True)
-def no_networks(monkeypatch):
+def small_searches(monkeypatch):
+    """In place of the usual fixture: the whole search for a mixture, and no network."""
     monkeypatch.setattr(Levels, "learn", lambda *_: None)
 
 

@@ -23,7 +23,8 @@ DATA = regimes(400)[:, 3:6]
 SCRIPT = """
 import os, sys, torch, pyro_opflow as opflow
 from examples import QUIET, regimes
-from pyro_opflow.training import checkpoint, levels, responding
+from pyro_opflow.training import checkpoint, gating, levels, relevance, responding
+gating.COUNTS, relevance.STEPS = (2,), 5
 levels.MAX_STEPS, checkpoint.SECONDS_BETWEEN_WRITES = 100, 0
 data = regimes(400)[:, 3:6]
 """
@@ -125,7 +126,7 @@ for name, partition in ("levels", "levels"), ("paper", opflow.{SMALL}):
     prior = opflow.fit(data, partition=partition, **options)
     prior.save(f"{{sys.argv[1]}}/{{name}}{{torch.distributed.get_rank()}}")
 responding.MAX_STEPS = 50
-prior = opflow.fit(data, covariates={{"start": regimes(400)[:, 1]}}, **options).given(start=0.3)
+prior = opflow.fit(data[:, :2], covariates={{"start": regimes(400)[:, 1]}}, **options).given(start=0.3)
 prior.save(f"{{sys.argv[1]}}/given{{torch.distributed.get_rank()}}")
 torch.distributed.destroy_process_group()
 """)
@@ -144,7 +145,8 @@ torch.distributed.destroy_process_group()
         assert_same(
             first, opflow.fit(DATA, partition=partition, dtype=torch.float64, **QUIET), 1e-6
         )
-    assert_same(*(opflow.load(tmp_path / f"given{rank}") for rank in range(2)))
+    given = (opflow.load(tmp_path / f"given{rank}").log_prob(DATA[:, :2]) for rank in range(2))
+    assert torch.equal(*given)
     with pytest.raises(ValueError, match="init_process_group"):
         opflow.fit(DATA, training=Training(distributed=True))
 
