@@ -126,7 +126,7 @@ for name, partition in ("levels", "levels"), ("paper", opflow.{SMALL}):
     prior = opflow.fit(data, partition=partition, **options)
     prior.save(f"{{sys.argv[1]}}/{{name}}{{torch.distributed.get_rank()}}")
 responding.MAX_STEPS = 50
-prior = opflow.fit(data[:, :2], covariates={{"start": regimes(400)[:, 1]}}, **options).given(start=0.3)
+prior = opflow.fit(data[:, :2], covariates={{"end": data[:, 2]}}, **options).given(end=0.3)
 prior.save(f"{{sys.argv[1]}}/given{{torch.distributed.get_rank()}}")
 torch.distributed.destroy_process_group()
 """)
