@@ -2,6 +2,7 @@ from . import datasets, parts
 from .api.calibrate import calibrate
 from .api.check import check
 from .api.effect import effect
+from .api.evidence import log_evidence
 from .api.fill import fill
 from .api.find_map import find_map
 from .api.fit import fit
@@ -10,6 +11,8 @@ from .api.load import load
 from .api.plot import plot
 from .api.regress import regress, regression_model
 from .api.sample import sample
+from .api.surprise import SurpriseWarning
+from .data.log import Log
 from .data.points import Times
 from .domains.grid import Grid
 from .flows.transform import OpFlowTransform
@@ -28,12 +31,14 @@ __all__ = [
     "PSGLD",
     "ConvergenceWarning",
     "Grid",
+    "Log",
     "MaternGP",
     "OpFlow",
     "OpFlowTransform",
     "PairedOpFlow",
     "PaperFlow",
     "Sampler",
+    "SurpriseWarning",
     "Times",
     "Training",
     "calibrate",
@@ -46,6 +51,7 @@ __all__ = [
     "fit",
     "impute",
     "load",
+    "log_evidence",
     "parts",
     "plot",
     "regress",

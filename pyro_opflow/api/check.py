@@ -10,13 +10,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.api.archive import CHAINS, DRAWS, moments, read_for, sample_batches, with_residual
+from pyro_opflow.api.archive import Archive, moments, with_residual
 from pyro_opflow.api.fit import fit
 from pyro_opflow.api.plot import gallery
+from pyro_opflow.api.posteriors import DRAWS, Posteriors
 from pyro_opflow.api.regression import TYPICAL_NOISE, screen
 from pyro_opflow.api.rivals import Component, mixtures, predictions
 from pyro_opflow.data.observations import Observations, Readings
 from pyro_opflow.data.options import channel_noise, read_gaps
+from pyro_opflow.ppl.regressions import CHAINS
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.seeding import seeded
@@ -41,7 +43,7 @@ class Check:
 
     :ivar table: A row for each. The CRPS is in units of each channel's sd, and lower is better.
         The ratio is the prior's CRPS over the row's, with its standard error if the functions are
-        independent. Coverage is of 90% intervals. The properties are the Gaussian process's.
+        independent. Coverage is of 90% intervals. The property `ratio` is to the Gaussian process.
     :ivar converged: The share of functions whose sampling converged.
     """
 
@@ -113,9 +115,10 @@ def check(
     """
     if readings < 0 or readings % 1:
         raise ValueError(f"readings must be a whole number, at least 0; got {readings}")
-    given, observations = read_for(prior, data, covariates)
+    archive = Archive.read(prior, data, covariates)
+    observations = archive.observations
     sd = channel_noise(noise, observations, positive=True)
-    screen(given, observations, sd)
+    screen(prior.overall(), observations, sd)
     with seeded(seed):
         overall, detail = prior.overall(), prior.detail
         mean, covariance = moments(overall)
@@ -127,7 +130,8 @@ def check(
         shown, hidden = _pose(observations, readings, gaps, errors)
         if len(kept := hidden.counts.nonzero()[:, 0]) < 2:
             raise ValueError("check needs at least 2 functions with values to hide")
-        given, shown, hidden = given.take(rows[kept]), shown.select(kept), hidden.select(kept)
+        shown, hidden = shown.select(kept), hidden.select(kept)
+        archive = replace(archive.select(rows[kept]), observations=shown)
         problems = [
             (
                 with_residual(detail, shown.readings(row)),
@@ -140,13 +144,19 @@ def check(
             values = truth.values + truth.missed**0.5 * torch.randn_like(draws)
             return score((draws - values) / scale[truth.stencil.corners[0]])
 
-        def of_flow(own: FunctionPrior) -> Tensor:
+        def of_flow(own: Archive) -> Tensor:
             table = torch.empty(len(problems), 2, device="cpu")
-            for rows, posteriors in sample_batches(own, shown, sd, progress, ESS):
-                passed.append(posteriors.converged)
-                for row, draws in zip(rows.tolist(), posteriors.draws.flatten(1, 2), strict=True):
-                    truth = problems[row][1]
-                    table[row] = table.new_tensor(scored(truth.stencil(draws.double()), truth))
+
+            def keep(rows: Tensor, functions: Tensor) -> None:
+                for row, draws in zip(rows.tolist(), functions.flatten(1, 2), strict=True):
+                    if len(draws) > 1:
+                        truth = problems[row][1]
+                        table[row] = table.new_tensor(scored(truth.stencil(draws.double()), truth))
+
+            (posteriors := Posteriors(own, sd, keep, ess=ESS)).run(progress, linked=False)
+            if posteriors.ended_by:
+                raise KeyboardInterrupt
+            passed.append(posteriors.converged)
             return table
 
         def of_mixture(components: Iterator[Component]) -> Tensor:
@@ -157,14 +167,14 @@ def check(
         passed: list[Tensor] = []
         examples = overall.pooled(_example_count(prior))
         tried = map(of_mixture, mixtures(examples.flatten(1).double(), scale))
-        scores = {PRIOR: of_flow(given), GAUSSIAN: of_mixture(iter([(1.0, mean, covariance)]))}
+        scores = {PRIOR: of_flow(archive), GAUSSIAN: of_mixture(iter([(1.0, mean, covariance)]))}
         scores[MIXTURE] = min(tried, key=lambda own: float(own[:, 0].mean()))
         if covariates is not None:
             options = {"limits": prior.limits.tolist(), "dtype": prior.dtype, "progress": progress}
-            scores[PLAIN] = of_flow(fit(examples, prior.grid, **options))
+            scores[PLAIN] = of_flow(Archive(fit(examples, prior.grid, **options), shown))
         sets = {
             "data": observations.nearest[:SHOWN],
-            "prior": given.pooled(SHOWN).flatten(1),
+            "prior": archive.given.pooled(SHOWN).flatten(1),
             "Gaussian": mean + torch.randn(SHOWN, len(mean)).to(mean) @ root_of(covariance).T,
         }
     return Check(_table(scores), float(torch.cat(passed).double().mean()), prior, sets)

@@ -1,21 +1,17 @@
 """Users' own tables and arrays, with their gaps filled."""
 
-from itertools import cycle
-from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyro_opflow.api.archive import (
-    noise_for,
-    read_for,
-    sample_batches,
-    warn_of_failures,
-    with_residual,
-)
+from pyro_opflow.api.archive import Archive, with_residual
+from pyro_opflow.api.noise import noise_for
+from pyro_opflow.api.posteriors import Posteriors, deadline_after
+from pyro_opflow.api.summaries import is_list, listed, summarised
 from pyro_opflow.data.functions import read_functions
+from pyro_opflow.data.log import Log
 from pyro_opflow.data.observations import Readings
 from pyro_opflow.data.writing import filled, numbered_gaps
 from pyro_opflow.priors.base import FunctionPrior
@@ -29,54 +25,50 @@ def fill(
     *,
     covariates: Any = None,
     noise: Any = None,
+    seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> Any:
     """A copy of `data` with its gaps filled. Its type, labels, order and readings are kept.
 
-    :param data: As for `impute`, with NaN for gaps. No row or column is added.
-    :param value: ``"mean"``; a quantile, such as 0.5; or ``"draw"``, for one draw of each
+    :param data: As for `impute`, with NaN for gaps. No row or column is added, except that a `Log`
+        comes back as its table, in the order of time, with a row for every step.
+    :param value: ``"mean"``; ``"sd"``; a quantile, such as 0.5; or ``"draw"``, for one draw of each
         function. A list of these gives a list of copies, from one run of the sampler.
     :param covariates: A row for each function, as for `fit`, if the prior follows any.
-    :param noise: The readings' standard deviation, as for `impute`.
+    :param noise: As for `impute`, as is `seconds`. An interrupt keeps what is filled so far.
     """
-    several = isinstance(value, list | tuple | np.ndarray)
-    wanted = list(value) if several else [value]
-    for own in wanted:
-        if own not in ("mean", "draw") and not (isinstance(own, Real) and 0 < float(own) < 1):
-            raise ValueError(
-                f"value must be 'mean', 'draw' or a quantile inside (0, 1); got {own!r}"
-            )
-    prior, observations = read_for(prior, data, covariates)
+    deadline, wanted = deadline_after(seconds), listed(value, "value")
+    data = data.completed(prior.grid) if isinstance(data, Log) else data
+    archive = Archive.read(prior, data, covariates)
     twin, count = numbered_gaps(data, prior.grid)
     values = np.full((len(wanted), count), np.nan)
     with seeded(seed):
-        sd = noise_for(prior, observations, noise)
+        sd = noise_for(archive, noise)
         if count:
-            gaps = read_functions(twin, prior.grid, prior.channels).to(prior.device)
-            gappy, detail, failed = gaps.counts.nonzero()[:, 0], prior.detail, []
-            own = prior.take(gappy), observations.select(gappy)
-            for rows, posteriors in sample_batches(*own, sd, progress):
-                failed.append(gappy[rows][~posteriors.converged])
-                for row, draws in zip(gappy[rows], posteriors.draws.flatten(1, 2), strict=True):
-                    places = with_residual(detail, gaps.readings(row[None]))
-                    cells = places.values[0].long().numpy(force=True)
-                    values[:, cells] = _summaries(_read(prior, places, draws), wanted)
-            warn_of_failures(observations.labels, torch.cat(failed), "`impute` marks them all")
+            gaps, detail = (
+                read_functions(twin, prior.grid, prior.channels).to(prior.device),
+                prior.detail,
+            )
+
+            def keep(rows: Tensor, draws: Tensor) -> None:
+                if not (has_gaps := gaps.counts[rows] > 0).any():
+                    return
+                places, draws = gaps.readings(rows[has_gaps]), draws[has_gaps].flatten(1, 2)
+                places = with_residual(detail, places) if places.stencil.off_grid.any() else places
+                found = summarised(_read(prior, places, draws.transpose(0, 1)), wanted)
+                cells = places.values[places.present].long().numpy(force=True)
+                values[:, cells] = found[:, places.present].numpy(force=True)
+
+            posteriors = Posteriors(archive, sd, keep, deadline)
+            posteriors.run(progress, gaps.counts > 0)
+            posteriors.warn("`impute` marks them all")
     copies = [filled(data, prior.grid, own) for own in values]
-    return copies if several else copies[0]
+    return copies if is_list(value) else copies[0]
 
 
 def _read(prior: FunctionPrior, gaps: Readings, draws: Tensor) -> Tensor:
     """The values of `draws` in the gaps, with what interpolation misses between grid points."""
     values = gaps.stencil(draws.double())
-    limits = values.new_tensor(prior.limits)[gaps.stencil.corners[0, 0] // prior.grid.size]
-    return (values + gaps.missed**0.5 * torch.randn_like(values)).clamp(*limits.T)
-
-
-def _summaries(draws: Tensor, wanted: list[Any]) -> np.ndarray:
-    """Each "draw" is another, as long as the `draws` last."""
-    turns = cycle(draws[torch.randperm(len(draws), device=draws.device)])
-    named = {"mean": lambda: draws.mean(0), "draw": lambda: next(turns)}
-    rows = [named[own]() if own in named else draws.quantile(float(own), 0) for own in wanted]
-    return torch.stack(rows).numpy(force=True)
+    limits = values.new_tensor(prior.limits)[gaps.stencil.corners[0] // prior.grid.size]
+    return (values + gaps.missed**0.5 * torch.randn_like(values)).clamp(*limits.unbind(-1))

@@ -5,25 +5,35 @@ import time
 import warnings
 import zlib
 from dataclasses import replace
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from pyro_opflow.data.sequence import Links
 from pyro_opflow.data.source import Source
 from pyro_opflow.domains.grid import Grid
+from pyro_opflow.flows.flow import Flow
+from pyro_opflow.flows.transition import Transition
 from pyro_opflow.paper.paired import PairedOpFlow
 from pyro_opflow.paper.settings import PaperFlow
 from pyro_opflow.paper.training import latent_for, learn_blocks
 from pyro_opflow.priors.opflow import OpFlow
+from pyro_opflow.priors.report import FitReport
 from pyro_opflow.seeding import seeded
+from pyro_opflow.training.autoregression import Pairs, learn_transition
 from pyro_opflow.training.checkpoint import Checkpoint
-from pyro_opflow.training.loop import Trainer
+from pyro_opflow.training.comparison import compare
+from pyro_opflow.training.examples import Examples
+from pyro_opflow.training.loop import INTERRUPT, Trainer
 from pyro_opflow.training.prepare import prepare
 from pyro_opflow.training.processes import ProcessGroup
 from pyro_opflow.training.recipe import learn_levels
 from pyro_opflow.training.settings import Training
+
+MAX_LAGS = 32
 
 
 def fit(
@@ -31,6 +41,7 @@ def fit(
     grid: Grid | None = None,
     *,
     covariates: Any = None,
+    lags: int = 0,
     limits: Any = None,
     noise: Any = 0,
     groups: Any = None,
@@ -45,13 +56,18 @@ def fit(
     :param data: ``(n, *grid.shape)`` or ``(n, channels, *grid.shape)``, as a list, numpy, torch,
         pandas or xarray, with NaN for gaps. Labelled data bring their grid. Functions on their
         own points are a list of ``(x, y)`` tuples, or a long table indexed by function and axes.
-        A memory map or a torch `Dataset` may be larger than memory.
+        Time-stamped readings are a `Log`. A memory map or a torch `Dataset` may be larger than
+        memory.
     :param grid: Needed where channels and axes cannot be told apart. Unlabelled curves lie on
         [0, 1] without it.
     :param covariates: What is known of each example, as a `DataFrame`, a `Dataset` or a dict of
         arrays by name: numbers, flags, categories, dates, vectors, or functions on the grid.
         Values may be missing. Labelled rows are matched to the examples by their labels. The
         prior must then be `given` covariates before it is used.
+    :param lags: How many of the functions before it each one depends on. The prior then also has
+        `series` and `after`, and `impute` fills consecutive functions jointly. Rows follow each
+        other by their labels, or else by a date covariate or their order. A missing time breaks the
+        chain.
     :param limits: ``(low, high)``, with None for no limit; or such a pair for each channel, as a
         list or by name. No draw leaves them.
     :param noise: The sd of the examples' measurement error, which the prior leaves out: one, one
@@ -71,17 +87,26 @@ def fit(
         raise TypeError(f"training must be a Training, not {type(training).__name__}")
     paper = partition if isinstance(partition, PaperFlow) else None
     paper = paper or (None if partition == "levels" else PaperFlow(str(partition)))
-    if paper and covariates is not None:
-        raise ValueError("the paper's architectures take no covariates: leave partition as it is")
-    source = Source(data, grid, groups, limits, noise, covariates)
+    if not isinstance(lags, Integral) or not 0 <= int(lags) <= MAX_LAGS:
+        raise ValueError(f"lags must be a whole number from 0 to {MAX_LAGS}, not {lags!r}")
+    if paper and (covariates is not None or lags):
+        raise ValueError(
+            "the paper's architectures take no covariates and no lags: leave partition as it is"
+        )
+    source = Source(data, grid, groups, limits, noise, covariates, is_series=lags > 0)
     observations, group = source.observations, ProcessGroup(training.distributed)
     if paper:
         observations.grid.check_even()
     error = None if source.noise is None else source.noise.tolist()
     settings = source.limits.tolist(), error, dtype, paper and replace(paper, operator=None)
-    tables = observations.nearest, source.groups, source.table
+    tables = (
+        observations.nearest,
+        source.groups,
+        source.table,
+        source.links and source.links.earlier,
+    )
     sums = [_checksum(own) for own in tables if own is not None]
-    job = f"{sums} {observations.grid} {settings}"
+    job = f"{sums} {observations.grid} {settings}" + f" {lags} lags" * bool(lags)
     uneven = [
         axis for axis in observations.grid.axes if not axis.diff().allclose(axis[1] - axis[0])
     ]
@@ -101,10 +126,10 @@ def fit(
         trainer.on_round, examples = bar.update, prepare(source, dtype, warps=not paper)
         latent = latent_for(examples, paper, paired)
         try:
-            flow, report = (
-                learn_blocks(examples, latent, paper, trainer)
+            flow, report, transition = (
+                (*learn_blocks(examples, latent, paper, trainer), None)
                 if paper
-                else learn_levels(examples, trainer)
+                else _learned(examples, source.links, int(lags), trainer)
             )
         finally:
             checkpoint.write()
@@ -115,7 +140,19 @@ def fit(
         )
     if shown:
         tqdm.write(str(report))
-    return (PairedOpFlow if paired else OpFlow).assemble(latent, flow, report)
+    return (PairedOpFlow if paired else OpFlow).assemble(latent, flow, report, None, transition)
+
+
+def _learned(
+    examples: Examples, links: Links | None, lags: int, trainer: Trainer
+) -> tuple[Flow, FitReport, Transition | None]:
+    """A series needs two flows: one for its first function, and one for each that follows."""
+    pairs, deadline = links and Pairs.of(examples, links, lags), trainer.deadline
+    trainer.deadline = (time.monotonic() + deadline) / 2 if pairs else deadline
+    flow, judged, data = learn_levels(examples, trainer)
+    report = compare(judged, data)
+    trainer.deadline, trainer.stopped = deadline, trainer.ended_by == INTERRUPT
+    return flow, report, pairs and learn_transition(pairs, trainer)
 
 
 def _checksum(values: Tensor) -> int:

@@ -1,5 +1,6 @@
 """The posteriors of many functions, as ArviZ data."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,16 +9,12 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from pyro_opflow.api.archive import (
-    CHAINS,
-    DRAWS,
-    Posteriors,
-    noise_for,
-    read_for,
-    sample_batches,
-    warn_of_failures,
-)
+from pyro_opflow.api.archive import Archive
+from pyro_opflow.api.noise import noise_for
+from pyro_opflow.api.posteriors import DRAWS, Posteriors, deadline_after
 from pyro_opflow.api.results import container, grid_attrs, storable_name
+from pyro_opflow.api.summaries import listed, summarised
+from pyro_opflow.ppl.regressions import CHAINS
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.seeding import seeded
 
@@ -30,48 +27,68 @@ def impute(
     *,
     covariates: Any = None,
     noise: Any = None,
+    summaries: Any = None,
+    seconds: float | None = None,
     seed: int | None = None,
     progress: bool = True,
 ) -> Any:
-    """The posteriors of many functions, each given its own readings.
+    """The posteriors of many functions. An interrupt keeps those that are done.
+
+    Each is given its own readings. If the prior has `lags`, it is also given its neighbours', and
+    each draw is one coherent series.
 
     :param data: As for `fit`, with NaN for gaps. A function with no reading gets prior draws.
     :param covariates: A row for each function, as for `fit`, if the prior follows any.
-    :param noise: The readings' standard deviation, one or one per channel. None estimates it
-        from all the functions together.
-    :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, function, ...)``.
-        Its `sample_stats` say which functions `converged`, and a warning counts the others.
+    :param noise: The readings' standard deviation, one or one per channel. Zero says that they are
+        exact: they then come back unchanged, and only the gaps are sampled. None takes them for
+        exact, unless they clearly show noise.
+    :param summaries: What to keep in place of the draws: a list of ``"mean"``, ``"sd"``,
+        ``"draw"`` and quantiles. The result then has ``summary["u"]`` and no `posterior`.
+    :param seconds: A time budget. Functions that it does not reach keep their gaps.
+    :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, function, ...)``. Its
+        `sample_stats` say which functions `converged` and which are `surprising`.
     """
-    prior, observations = read_for(prior, data, covariates)
-    count, size = observations.values.shape
-    if count > (most := MAX_NUMBERS // (CHAINS * DRAWS * size)):
+    deadline, archive = deadline_after(seconds), Archive.read(prior, data, covariates)
+    wanted, size = (
+        None if summaries is None else listed(summaries, "summaries"),
+        archive.observations.size,
+    )
+    leading: dict[str, Any] = {"chain": np.arange(CHAINS), "draw": np.arange(DRAWS)}
+    leading = {"statistic": np.array(list(map(str, wanted)))} if wanted else leading
+    shape = list(map(len, leading.values()))
+    if len(archive) > (most := MAX_NUMBERS // (math.prod(shape) * size)):
         raise ValueError(
-            f"the draws of {count:,} functions are too many: pass {most:,} at a time, or use fill"
+            f"the result for {len(archive):,} functions is too large: pass {most:,} at a time, or "
+            "keep only a few summaries=, such as ['mean', 0.05, 0.95]"
         )
+    kept = torch.empty(*shape, len(archive), size, dtype=prior.dtype, device="cpu")
+
+    def keep(rows: Tensor, draws: Tensor) -> None:
+        draws = draws.movedim(0, 2).to(prior.dtype)
+        kept[..., rows.cpu(), :] = (
+            summarised(draws.flatten(0, 1), wanted) if wanted else draws
+        ).cpu()
+
     with seeded(seed):
-        sd = noise_for(prior, observations, noise)
-        draws = torch.empty(count, CHAINS, DRAWS, size, dtype=prior.dtype, device=prior.device)
-        rhats, sizes = draws.new_empty(2, count)
-        posteriors = Posteriors(draws, rhats, sizes, torch.empty_like(rhats, dtype=torch.bool))
-        for rows, batch in sample_batches(prior, observations, sd, progress):
-            for whole, part in zip(posteriors, batch, strict=True):
-                whole[rows] = part
-    failed = (~posteriors.converged).nonzero()[:, 0]
-    warn_of_failures(observations.labels, failed, "The result's sample_stats mark them")
-    return _result(prior, observations.labels, posteriors, sd)
+        posteriors = Posteriors(archive, noise_for(archive, noise), keep, deadline)
+        posteriors.run(progress)
+    posteriors.warn("The result's sample_stats mark them")
+    return _result(posteriors, kept, leading)
 
 
-def _result(prior: FunctionPrior, labels: pd.Index, posteriors: Posteriors, noise: Tensor) -> Any:
+def _result(posteriors: Posteriors, kept: Tensor, leading: dict[str, np.ndarray]) -> Any:
+    prior, labels = posteriors.archive.prior, posteriors.archive.observations.labels
     functions = {"function": _storable(labels)}
     channels = {"channel": np.array(prior.channels)} if prior.channels else {}
-    taken = "chain", "draw", "function", "u", *channels
+    taken = *leading, "function", "u", *channels
     names = [
         f"u_{name}" if name in taken else name for name in map(storable_name, prior.grid.names)
     ]
     axes = dict(zip(names, prior.grid.coords, strict=True))
-    draws = posteriors.draws.unflatten(-1, prior.event_shape).movedim(0, 2).numpy(force=True)
-    coords = {"chain": np.arange(draws.shape[0]), "draw": np.arange(draws.shape[1])}
-    coords |= functions | channels | axes
+    draws, coords = (
+        kept.unflatten(-1, prior.event_shape).numpy(),
+        leading | functions | channels | axes,
+    )
     u = xr.DataArray(draws, coords, list(coords), attrs=grid_attrs(prior.grid))
     for level, name in enumerate(labels.names):
         if isinstance(name, str) and storable_name(name) not in (*coords, "u"):
@@ -79,10 +96,10 @@ def _result(prior: FunctionPrior, labels: pd.Index, posteriors: Posteriors, nois
     converged = posteriors.converged
     attrs = {"inference_library": "pyro_opflow", "converged": int(converged.all())}
     stats = {"converged": converged, "r_hat": posteriors.rhat, "ess": posteriors.ess}
-    sd = noise.numpy(force=True)
+    stats["surprising"], sd = posteriors.surprising, posteriors.noise.numpy(force=True)
     return container(
         {
-            "posterior": xr.Dataset({"u": u}, attrs=attrs),
+            "posterior" if "chain" in leading else "summary": xr.Dataset({"u": u}, attrs=attrs),
             "sample_stats": xr.Dataset(
                 {name: ("function", v.numpy(force=True)) for name, v in stats.items()}, functions
             ),

@@ -3,6 +3,7 @@
 from os import PathLike
 
 from pyro_opflow.covariates.encoder import Encoder
+from pyro_opflow.covariates.memory import Memory
 from pyro_opflow.covariates.regression import KernelRegression
 from pyro_opflow.covariates.response import Context, Refiner, Response
 from pyro_opflow.domains.detail import Detail
@@ -17,6 +18,7 @@ from pyro_opflow.flows.limits import Confine, Saturate
 from pyro_opflow.flows.operator import NeuralOperator
 from pyro_opflow.flows.sparse import SparseFactor
 from pyro_opflow.flows.transform import OpFlowTransform
+from pyro_opflow.flows.transition import Standardise, Transition
 from pyro_opflow.flows.warp import Warp
 from pyro_opflow.paper.fourier import FourierOperator
 from pyro_opflow.paper.paired import PairedOpFlow
@@ -30,7 +32,7 @@ MODULES = (
     *(ActNorm, Colour, Confine, Coupling, Rescale, Saturate, Warp, Whiten),
     *(DenseFactor, SparseFactor),
     *(Gate, Gated, Given, LevelConditioner, NeuralOperator, Summary, Unconditional),
-    *(Context, Encoder, KernelRegression, Refiner, Response),
+    *(Context, Encoder, KernelRegression, Memory, Refiner, Response, Standardise),
     *(OperatorConditioner, FourierOperator, Checkerboard, ChannelHalves),
 )
 
@@ -45,4 +47,6 @@ def load(path: str | PathLike) -> OpFlow:
     kernels = [Kernel(**kernel) for kernel in saved["kernels"]]
     detail = Detail(saved["grid"], kernels, *saved["scales"])
     kind = PairedOpFlow if saved["prior"] == PairedOpFlow.tag else OpFlow
-    return kind.assemble(latent, flow, report, detail)
+    own = saved.get("transition")
+    transition = own and Transition(**own | {"flow": Flow(latent.event_shape, **own["flow"])})
+    return kind.assemble(latent, flow, report, detail, transition)

@@ -1,12 +1,19 @@
 """The posterior of one function, from noisy readings."""
 
+import warnings
 from typing import Any
 
+import torch
+import xarray as xr
+
+from pyro_opflow.api.conjugate import conjugate_groups, is_conjugate
 from pyro_opflow.api.regression import Regression
 from pyro_opflow.api.results import container
-from pyro_opflow.api.sample import sample_groups
+from pyro_opflow.api.sample import checked, sample_groups
+from pyro_opflow.api.surprise import Surprise, SurpriseWarning, spread_out
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.priors.base import FunctionPrior
+from pyro_opflow.seeding import seeded
 
 
 def regress(
@@ -22,7 +29,8 @@ def regress(
 ) -> Any:
     """The posterior of a function ``u``, given ``y = u(x) + Gaussian noise``.
 
-    Between grid points, `prior.residual` is added to the noise.
+    Between grid points, `prior.residual` is added to the noise. If the prior is Gaussian and
+    `noise` is given, the draws are exact and independent.
 
     :param x: ``(m,)`` on a line, else ``(m, axes)``; in any order, and points may repeat.
         A table is read by the axes' names. On a time axis: times, or text such as ``"08:30"``.
@@ -37,7 +45,12 @@ def regress(
     """
     readings = Regression(prior, x, y, noise, correlation)
     readings.screen()
-    groups = sample_groups(readings.model, seed, progress, sampler)
+    sampler, groups = checked(sampler), None
+    if is_conjugate(readings, sampler):
+        with seeded(seed):
+            groups = conjugate_groups(readings, sampler)
+    groups = groups or sample_groups(readings.model, seed, progress, sampler)
+    _warn_of_surprise(readings, groups["posterior"])
     groups["constant_data"] = readings.table()
     for name in "observed_data", "log_likelihood", "posterior_predictive":
         if name in groups and "y_dim_0" in groups[name].dims:
@@ -47,6 +60,27 @@ def regress(
         groups["posterior"]["noise"] = ("chain", "draw", "channel"), noise.values
         groups["posterior"] = groups["posterior"].drop_vars(noise.dims[-1])
     return container(groups)
+
+
+def _warn_of_surprise(readings: Regression, posterior: xr.Dataset) -> None:
+    if not posterior.sizes["draw"]:
+        return
+    u, scales = (
+        spread_out(torch.from_numpy(posterior[name].values).flatten(0, 1)).to(readings.y)
+        if name in posterior
+        else None
+        for name in ("u", "noise")
+    )
+    assert u is not None
+    misfit = readings.misfit(u, None if scales is None else scales.view(len(u), -1))[:, None]
+    count = misfit.new_tensor([len(readings.y)])
+    if Surprise.of(readings.prior, u.flatten(1)[:, None], misfit, u[0].numel(), count).is_great:
+        warnings.warn(
+            "the readings are unlike anything that the prior knows, so the posterior may be too "
+            "narrow: check their units, their places and the noise",
+            SurpriseWarning,
+            stacklevel=3,
+        )
 
 
 def regression_model(

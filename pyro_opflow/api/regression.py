@@ -1,6 +1,7 @@
 """The readings of one function, checked, and the Pyro model that they make."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -73,17 +74,24 @@ class Regression:
 
     def model(self) -> None:
         u = pyro.sample("u", self.prior)
+        scales = pyro.sample("noise", self.noise_prior).reshape(-1) if self.noise is None else None
+        with nullcontext() if self.errors else pyro.plate("reading", len(self.y)):
+            pyro.sample("y", self.likelihood(u, scales), obs=self.y)
+
+    def likelihood(self, u: Tensor, scales: Tensor | None = None) -> Any:
+        """:param scales: ``(..., channel)``: the noise, if it was not given."""
         mean = self.stencil(u.flatten(-len(self.prior.event_shape)))
-        scales = self.y.new_ones(self.prior.channel_count)
-        if self.noise is None:
-            scales = pyro.sample("noise", self.noise_prior).reshape(-1)
         if self.errors:
-            scale = scales[self.channel[self.errors.index[:, :1]]]
-            pyro.sample("y", CorrelatedNormal(mean, scale, self.errors), obs=self.y)
-        else:
-            noise = scales[self.channel] if self.noise is None else self.noise
-            with pyro.plate("reading", len(self.y)):
-                pyro.sample("y", IndependentNormal(mean, noise), obs=self.y)
+            scales = self.y.new_ones(self.prior.channel_count) if scales is None else scales
+            scale = scales[..., self.channel[self.errors.index[:, :1]]]
+            return CorrelatedNormal(mean, scale, self.errors)
+        noise: Any = self.noise if scales is None else scales[..., self.channel]
+        return IndependentNormal(mean, noise)
+
+    def misfit(self, u: Tensor, scales: Tensor | None = None) -> Tensor:
+        """The sum of the squared errors, in their own sd."""
+        own = self.likelihood(u, scales)
+        return own.whiten(self.y - own.loc).double().square().sum(-1)
 
     def table(self) -> xr.Dataset:
         """Where and what each reading is, in the user's units."""

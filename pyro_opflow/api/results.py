@@ -62,6 +62,28 @@ def groups_of(sampling: Sampling, outcome: Outcome) -> Groups:
     return {n: g.assign_coords(coords) if "draw" in g.dims else g for n, g in groups.items()}
 
 
+def independent_groups(
+    prior: Any, u: Tensor, lp: Tensor, y: Tensor, notes: dict[str, Tensor], chains: int
+) -> Groups:
+    """As `groups_of` gives for a regression, from exact draws. `notes` are by their groups."""
+    sites = Site(u[0], {}, prior), Site(y, {0: "reading"}, None)
+    labels = _Labels(Structure(kept={"u": sites[0]}, observed={"y": sites[1]}))
+    u, lp = (own.unflatten(0, (chains, -1)) for own in (u, lp))
+    info = Info(torch.ones_like(lp), torch.zeros_like(lp).bool(), torch.zeros_like(lp), lp)
+    attrs = {"inference_library": "pyro_opflow", "converged": 1, "ended_by": str(Ending.EXACT)}
+    groups = {
+        "posterior": xr.Dataset({"u": labels.array("u", u, sites[0])}, attrs=attrs),
+        "sample_stats": xr.Dataset({n: (DRAW_DIMS, _numpy(v)) for n, v in info._asdict().items()}),
+    }
+    for name, values in notes.items():
+        groups[name] = xr.Dataset({"y": labels.array("y", values.unflatten(0, lp.shape), sites[1])})
+    coords = {"chain": np.arange(chains), "draw": np.arange(lp.shape[1])}
+    groups = {name: group.assign_coords(coords) for name, group in groups.items()}
+    if notes:
+        groups["observed_data"] = xr.Dataset({"y": labels.array("y", y, sites[1], ())})
+    return groups
+
+
 def container(groups: Groups) -> Any:
     """An `InferenceData` under ArviZ 0.x, and a `DataTree` under 1.x."""
     import arviz  # Slow to import, and 0.x writes a file when it is.

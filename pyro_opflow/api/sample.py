@@ -48,12 +48,16 @@ def bind(
     return partial(model, *args, **kwargs)
 
 
+def checked(sampler: Any) -> Sampler:
+    if not isinstance(sampler, Sampler | None):
+        raise TypeError(f"sampler must be a Sampler, not {type(sampler).__name__}")
+    return sampler or Sampler()
+
+
 def sample_groups(
     model: Callable[[], Any], seed: int | None, progress: bool, sampler: Sampler | None
 ) -> Groups:
-    sampler = Sampler() if sampler is None else sampler
-    if not isinstance(sampler, Sampler):
-        raise TypeError(f"sampler must be a Sampler, not {type(sampler).__name__}")
+    sampler = checked(sampler)
     # A resumed run must not replay its seed's noise.
     resumed = getattr(sampler.resume, "sampler_state", None)
     if seed is not None and resumed is not None:

@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from pyro_opflow.data.gridded import read_gridded
+from pyro_opflow.data.log import Log
 from pyro_opflow.data.matching import Channels
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.tables import from_long, from_pairs, is_long, is_pairs
@@ -19,6 +20,8 @@ def read_functions(
     """On a prior's `grid` and `channels`; or if it `learns`, on those that the data bring."""
     if grid is not None and not isinstance(grid, Grid):
         raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
+    if isinstance(data, Log):
+        return data.observations(grid, channels, learns)
     if grid and isinstance(data, pd.Series | pd.DataFrame):
         names = [*data.index.names, data.columns.name if data.ndim == 2 else None]
         if (first := names[0]) in grid.names and first not in names[1:]:
@@ -26,6 +29,8 @@ def read_functions(
                 f"a table's first index level names its functions, but {first!r} is an axis: "
                 "transpose the table, or swap its levels"
             )
+    if isinstance(data, pd.Series) and isinstance(data.index, pd.DatetimeIndex):
+        raise ValueError("to cut time-stamped readings into days, pass opflow.Log(data)")
     if is_pairs(data):
         return from_pairs(data, channels).observations(grid)
     if is_long(data, grid):

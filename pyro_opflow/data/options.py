@@ -31,7 +31,7 @@ def channel_noise(noise: Any, observations: Observations, positive: bool = False
     if not (sd.isfinite() & (sd >= 0)).all():
         raise ValueError(f"noise must be finite and not negative; got {sd.tolist()}")
     if positive and not sd.all():
-        raise ValueError("noise must be positive: for exact readings, give a small one")
+        raise ValueError("noise must be positive: give a small one")
     return sd.expand(count).to(observations.values.device)
 
 
@@ -100,7 +100,12 @@ def by_function(
             raise ValueError(f"example {own[own.duplicated()][0]} {torn}")
     elif not isinstance(data, pd.DataFrame) and is_default(labels):
         own = None  # Bare examples have no labels to match.
-    entries = entries.iloc[rows_for(own, labels, what, "the examples")]
+    wanted = labels
+    if own is not None and own.nlevels == 1 < labels.nlevels and not is_default(own):
+        # An entry for each date serves all the sensors, and one for each sensor all the dates.
+        levels = map(labels.get_level_values, range(labels.nlevels))
+        wanted = next((level for level in levels if level.isin(own).any()), labels)
+    entries = entries.iloc[rows_for(own, wanted, what, "the examples")]
     if len(entries) != len(labels):
         raise ValueError(
             f"{what} needs an entry for each of {len(labels)} examples, not {len(entries)}"

@@ -38,7 +38,7 @@ class Times:
     @property
     def seconds(self) -> Tensor:
         unit = f"1{self.unit}" if isinstance(self.unit, str) and self.unit.isalpha() else self.unit
-        return as_floats(self.values, "Times").double() * _seconds(unit, "the unit of Times")
+        return as_floats(self.values, "Times").double() * seconds_of(unit, "the unit of Times")
 
 
 def locate(grid: Grid, x: Any) -> list[Tensor]:
@@ -142,10 +142,10 @@ def _length(length: Any, grid: Grid, axis: int) -> Any:
         )
     if isinstance(length, Times):
         return length.seconds if isinstance(length.values, Tensor) else length.seconds.tolist()
-    return _seconds(length, "lengthscale") if timed else length
+    return seconds_of(length, "lengthscale") if timed else length
 
 
-def _seconds(duration: Any, what: str) -> float:
+def seconds_of(duration: Any, what: str) -> float:
     # Pandas would take a bare number for nanoseconds.
     spelled = isinstance(duration, str) and np.isnan(pd.to_numeric(duration, errors="coerce"))
     if not spelled and not isinstance(duration, timedelta | np.timedelta64):

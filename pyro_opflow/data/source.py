@@ -14,6 +14,7 @@ from pyro_opflow.data.covariates import describe, matched_rows
 from pyro_opflow.data.functions import read_functions
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.options import channel_limits, channel_noise, group_numbers
+from pyro_opflow.data.sequence import Links
 from pyro_opflow.data.stream import Stream
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.sizes import check_dense
@@ -28,6 +29,7 @@ class Source:
     :ivar rows: Their positions in the data.
     :ivar groups: A number for each example of the data, if there are groups.
     :ivar table: Likewise a row of numbers, if there are `covariates`.
+    :ivar links: Between the examples of the data, if they are a series.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class Source:
         limits: Any,
         noise: Any,
         covariates: Any = None,
+        is_series: bool = False,
     ) -> None:
         self.stream = Stream(data) if Stream.suits(data) else None
         if self.stream:
@@ -57,6 +60,9 @@ class Source:
             self.table = matched_rows(covariates, self.covariates, data, labels).to(
                 read.values.device
             )
+        if is_series and self.stream and not self.stream.fits:
+            raise ValueError("lags= needs the examples in memory: pass an array, or fewer of them")
+        self.links = Links.of(labels, self.covariates, self.table) if is_series else None
         self.observations, kept = self._screened(read)
         self.rows = rows[kept.cpu()]
         if self.groups is not None and (lacking := self.groups[self.rows] < 0).any():

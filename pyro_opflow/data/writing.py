@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
 from pyro_opflow.data.labelled import extras, joined, padding
+from pyro_opflow.data.log import Log
 from pyro_opflow.data.tables import is_long, is_pairs
 from pyro_opflow.domains.grid import Grid
 
@@ -80,6 +81,8 @@ def _edited(data: Any, grid: Grid, edit: Edit, keeps: bool = False) -> Any:
             return type(cells)(new.tolist())
         return np.ma.masked_invalid(new) if isinstance(cells, np.ma.MaskedArray) else new
 
+    if isinstance(data, Log):
+        return block(data.table) if keeps else data.holding(block(data.table))
     if is_pairs(data):
         return type(data)(type(pair)((pair[0], block(pair[1]))) for pair in data)
     if not isinstance(data, pd.Series | pd.DataFrame):

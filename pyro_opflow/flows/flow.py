@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pyro_opflow.covariates.response import Context, Response
 from pyro_opflow.flows.conditioners import Given
@@ -14,6 +14,9 @@ from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.layers import Colour, Layer, Rescale, Whiten
 from pyro_opflow.flows.transform import OpFlowTransform
+from pyro_opflow.flows.warp import Warp
+
+ON_THE_FLOOR = 0.02  # A score that rounding may make of zero.
 
 
 class Flow(OpFlowTransform):
@@ -69,6 +72,23 @@ class Flow(OpFlowTransform):
     def is_linear(self) -> bool:
         return not (self.levels or self.output)
 
+    def free(self, functions: Tensor) -> Tensor:
+        """Where flat `functions` lie before the `output` layers. Gaps stay gaps."""
+        values = functions.nan_to_num(0)
+        for layer in reversed(self.output):
+            values = layer.free(values)
+        return values.where(~functions.isnan(), torch.nan)
+
+    def vagueness(self, functions: Tensor) -> Tensor:
+        """For readings on a warp's floor, which stand for any score below it, how far under them
+        draws may lie. Zero for all others."""
+        warp = next((layer for layer in self.output if isinstance(layer, Warp)), None)
+        if warp is None:
+            return torch.zeros_like(functions[:1]).expand_as(functions)
+        side = warp.flat_side.repeat_interleave(functions.shape[-1] // len(warp.slopes))
+        ends = nn.Sequential(*self.output)(torch.stack([0 * side, 3 * side]).to(functions))
+        return ends.diff(dim=0).abs() * (self.free(functions).abs() < ON_THE_FLOOR)
+
     def colouring(self, factor: Factor) -> OpFlowTransform:
         # Whitening undoes the latent process's colouring, so both are skipped.
         return Flow(self.shape, **self.parts) if self._first else super().colouring(factor)
@@ -80,9 +100,8 @@ class Flow(OpFlowTransform):
         return flow
 
     def given(self, context: Context) -> Flow:
-        """An ordinary flow, with the batch shape of what the `response` has made of some rows."""
-        assert self.response
-        units, loc, scale = self.units, *map(self.response.placed, (context.loc, context.scale))
+        """An ordinary flow, with the batch shape of the `context`."""
+        units, loc, scale = self.units, *map(self._placed, (context.loc, context.scale))
         return self._with(context, Rescale(units.loc + units.scale * loc, units.scale * scale))
 
     def take(self, rows: Tensor) -> Flow:
@@ -99,6 +118,12 @@ class Flow(OpFlowTransform):
                 f"this prior follows the covariates {names}, and has not been given them: use "
                 "prior.given(...), or covariates= where a call takes it"
             )
+
+    def _placed(self, values: Tensor) -> Tensor:
+        """From the coarse-to-fine order of a context."""
+        return (
+            self.response.placed(values) if self.response else values[..., self.colour.factor.rank]
+        )
 
     def _with(self, context: Any, units: Rescale) -> Flow:
         levels = []

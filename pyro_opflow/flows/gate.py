@@ -16,7 +16,7 @@ KNOTS_REACH, TAIL = 1.6, 1e-4
 
 
 class Forecast(NamedTuple):
-    """Of a level's innovations, by each component: ``(..., component, target)``."""
+    """Of a level's innovations, by each component: ``(..., component)``, and then its targets."""
 
     weights: Tensor
     means: Tensor
@@ -24,21 +24,28 @@ class Forecast(NamedTuple):
 
     def parameters(self, bins: int) -> Tensor:
         """Of the `Spline` that has the blend's mean and sd, and its quantiles at the knots."""
-        mean = (self.weights * self.means).sum(-2, keepdim=True)
+        shares = self.weights[..., None, :]
+        mean = shares @ self.means
         offsets = self.means - mean
-        variance = (self.weights * (self.variances + offsets.square())).sum(-2, keepdim=True)
+        variance = shares @ self.variances + shares @ offsets.square()
         log_sd = (variance.log() / 2).clamp(-0.9 * MAX_LOG_SCALE, 0.9 * MAX_LOG_SCALE)
         unsquashed = log_sd * (1 - (log_sd / MAX_LOG_SCALE).square()).rsqrt()
         affine = torch.cat([mean, unsquashed], -2).mT
         if not bins:
             return affine
         places = torch.linspace(-KNOTS_REACH, KNOTS_REACH, bins - 1, device=mean.device).to(mean)
-        precisions = self.variances.rsqrt()[..., None]
-        ratios = precisions * variance.sqrt()[..., None]
-        z, weights = places * ratios - offsets[..., None] * precisions, self.weights[..., None]
+        precisions = self.variances.rsqrt()
+        ratios = precisions * variance.sqrt()
+        z = (
+            places[:, None, None] * ratios[..., None, :, :]
+            - (offsets * precisions)[..., None, :, :]
+        )
+        shares = self.weights[..., None]
         # A share of a plain Gaussian keeps the knots apart, and inside the spline's range.
-        below = (weights * ndtr(z)).sum(-3).lerp(ndtr(places), 100 * TAIL)
-        bells = (weights * ratios * (-z.square().clamp(max=40) / 2).exp()).sum(-3)
+        below = (shares[..., None, :, :] * ndtr(z)).sum(-2).mT.lerp(ndtr(places), 100 * TAIL)
+        bells = (
+            ((shares * ratios)[..., None, :, :] * (z.square().clamp(max=40) / -2).exp()).sum(-2).mT
+        )
         scores = ndtri(below)
         slopes = -scores.square() / 2 - bells.lerp((-places.square() / 2).exp(), 100 * TAIL).log()
         widths, heights = (_log_gaps(own) for own in (scores, places.expand_as(scores)))
@@ -74,11 +81,19 @@ class Gate(nn.Module):
         return self.forecast(innovations).parameters(self.bins)
 
     def forecast(self, innovations: Tensor) -> Forecast:
-        both = (innovations @ self.weight.flatten(1)).unflatten(-1, self.bias.shape) + self.bias
-        white, means = both.tensor_split([len(self.weight)], -1)
-        logits = self.logits - white.square().sum(-1, keepdim=True) / 2
-        logits = (logits - logits.detach().amax(-2, keepdim=True)).clamp(min=-30)
-        return Forecast(logits.softmax(-2), means, self.variances)
+        known, flat = (
+            len(self.weight),
+            innovations.reshape(innovations.shape[:-1].numel(), len(self.weight)),
+        )
+        white, means = (
+            (flat @ self.weight[..., part].flatten(1))
+            .add_(self.bias[:, part].flatten())
+            .view(*innovations.shape[:-1], *self.bias[:, part].shape)
+            for part in (slice(known), slice(known, None))
+        )
+        logits = self.logits[:, 0] - torch.linalg.vector_norm(white, dim=-1).square() / 2
+        logits = (logits - logits.detach().amax(-1, keepdim=True)).clamp(min=-30)
+        return Forecast(logits.softmax(-1), means, self.variances)
 
 
 class Gated(nn.Module):

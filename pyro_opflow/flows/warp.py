@@ -51,6 +51,13 @@ class Warp(Layer):
         x = piece * SPACING - REACH + 2 * rise / (slope + final)
         return x.flatten(-2), -final.log().sum((-2, -1))
 
+    @property
+    def flat_side(self) -> Tensor:
+        """For each channel: -1 if it has a floor at a score of zero, 1 for a ceiling, or else 0."""
+        below, above = self.slopes.tensor_split([len(knots()) // 2], 1)
+        floor, ceiling = ((own == own[:, :1]).all(1) for own in (below, above))
+        return ceiling.double() - floor.double()
+
     def on(self, move: Resampling) -> Layer:
         return self
 

@@ -1,6 +1,8 @@
-"""Importance sampling from the standard normal, for targets that it is already close to.
+"""Importance sampling, for targets that the standard normal is already close to.
 
-Its draws are independent and need no gradient, so it is tried before any chain is run.
+Its draws are independent and need no gradient, so it is tried before any chain is run. Each round
+after the first fits its proposal to the draws so far, and all are weighed against the mixture of
+the proposals (Cornuet et al., 2012).
 """
 
 from __future__ import annotations
@@ -11,99 +13,171 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from pyro_opflow.mcmc.driver import Target
-from pyro_opflow.mcmc.tempering import resample
+from pyro_opflow.mcmc.tempering import next_increment, resample
 
-FIRST, GROWTH = 1024, 1.4  # Proposals before the first diagnostics, and between the later ones.
+SURPLUS, GROWTH = 1.15, (1.3, 2.5)  # Over the proposals that seem needed; and the limits of that.
+FAIR_TRIAL = 0.1  # The share of its budget before which no problem is given up.
 MAX_PARETO_K = 0.7  # Past it an estimate is unreliable (Vehtari et al., 2024).
 EQUAL = 1e-2  # Log weights that differ by less do so by rounding, and have no tail.
+MAX_FITTED, MAX_NUMBERS = 128, 2**25  # Coordinates of a fitted proposal; and numbers held at once.
+IMPOSSIBLE = -1e300
 
 
 class Weighted(NamedTuple):
-    """Independent runs, here called chains, each with a sample of what it has proposed so far.
-
-    :ivar draws: ``(problem, chain, draw, value)``, with equal weights.
-    :ivar log_weights: ``(problem, chain, proposal)``, of all the proposals.
-    :ivar mean: With `square`, the weighted moments of each chain's values.
+    """
+    :ivar draws: ``(problem, chain, draw, value)``, with equal weights. Chains share no proposal.
+    :ivar rhat: Of the worst value.
+    :ivar log_evidence: The log of the likelihood's mean under the standard normal.
     """
 
     draws: Tensor
-    log_weights: Tensor
-    mean: Tensor
-    square: Tensor
+    rhat: Tensor
+    ess: Tensor
+    converged: Tensor
+    log_evidence: Tensor
 
-    def extended(self, values: Tensor, log_weights: Tensor) -> Weighted:
-        before, count = self.log_weights.logsumexp(-1, keepdim=True), self.draws.shape[2]
-        shares = torch.cat([before, log_weights], -1).softmax(-1)
-        old, new = shares[..., :1], shares[..., None, 1:]
-        pool = torch.cat([(old / count).expand(-1, -1, count), new[..., 0, :]], -1).log()
-        chosen = resample(pool.flatten(1), pool.shape[1], pool.shape[1] * count)
-        draws = (
-            torch.cat([self.draws, values], 2).flatten(1, 2).take_along_dim(chosen[..., None], 1)
-        )
-        precise = values.double()
-        return Weighted(
-            draws.view_as(self.draws),
-            torch.cat([self.log_weights, log_weights], -1),
-            old * self.mean + (new @ precise)[..., 0, :],
-            old * self.square + (new @ precise.square())[..., 0, :],
-        )
+
+class Student(NamedTuple):
+    """A proposal, whose `draws` are ``centre + (a t variable * scales) @ axes``."""
+
+    centre: Tensor
+    axes: Tensor
+    scales: Tensor
+    draws: int
+
+    @classmethod
+    def fit(cls, position: Tensor, log_weights: Tensor, count: int) -> Student:
+        """What chance could explain of the moments is left as the standard normal has it."""
+        size, ones = position.shape[-1], torch.ones_like(log_weights[:, :1])
+        least = min(max(2 * size, 32) / position.shape[1], 0.25)
+        shares = (log_weights * next_increment(log_weights, ones, 1, least)).softmax(1)[..., None]
+        chance = shares.square().sum(1, keepdim=True)
+        centre = shares.mT @ position.double()
+        spread = (position - centre) * shares.sqrt()
+        variances, axes = torch.linalg.eigh(spread.mT @ spread)
+        logs = variances[:, None].clamp(min=1e-12).log()
+        logs = logs.sign() * (logs.abs() - 1.5 * (size * chance).sqrt()).clamp(min=0)
+        error = chance * variances.sum(1)[:, None, None] / centre.square().sum(-1, keepdim=True)
+        parts = centre * (1 - error).clamp(min=0), axes.mT, (logs / 2).exp()
+        return cls(*(part.to(position) for part in parts), count)  # type: ignore[call-arg, arg-type]
 
     @property
-    def ess(self) -> Tensor:
+    def freedom(self) -> int:
+        """As few degrees as cost a Gaussian target about a tenth of the draws."""
+        return 3 + self.centre.shape[-1]
+
+    def draw(self) -> Tensor:
+        white = torch.randn_like(self.centre.expand(-1, self.draws, -1))
+        chi = torch.randn_like(white[..., :1].expand(-1, -1, self.freedom)).square()
+        return self.centre + white * chi.mean(-1, keepdim=True).rsqrt() * self.scales @ self.axes
+
+    def log_ratio(self, position: Tensor) -> Tensor:
+        """Of its density, times its count of draws, over the standard normal's."""
+        own = ((position - self.centre) @ self.axes.mT / self.scales).square().sum(-1).double()
+        half, size = self.freedom / 2, position.shape[-1] / 2
+        constant = math.lgamma(half + size) - math.lgamma(half) - size * math.log(half)
+        ratio = position.square().sum(-1) / 2 - (half + size) * (own / self.freedom).log1p()
+        return ratio - self.scales.log().sum(-1) + constant + math.log(self.draws)
+
+
+class Proposals(NamedTuple):
+    """All that were made, as ``(problem, proposal, ...)``.
+
+    :ivar mixture: The log of the summed `Student.log_ratio`, and of the count of `plain` draws.
+    """
+
+    position: Tensor
+    values: Tensor
+    log_likelihood: Tensor
+    mixture: Tensor
+    plain: int
+    students: tuple[Student, ...] = ()
+
+    @classmethod
+    def first(cls, target: Target, position: Tensor, width: int) -> Proposals:
+        count = position.shape[1]
+        parts = [target(own, gradient=False) for own in position.split(width // len(position), 1)]
+        fits, values = (torch.cat([part[i] for part in parts], 1) for i in (0, 2))  # type: ignore[misc]
+        fits = fits.nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE)
+        return cls(position, values.nan_to_num(0, 0, 0), fits, 0 * fits + math.log(count), count)
+
+    def extended(self, target: Target, count: int, width: int) -> Proposals:
+        if self.position.shape[-1] > MAX_FITTED:
+            position = torch.randn_like(self.position[:, :1].expand(-1, count, -1))
+            new, plain = Proposals.first(target, position, width), self.plain + count
+            *whole, fits = (torch.cat(pair, 1) for pair in zip(self[:3], new[:3], strict=True))
+            return Proposals(whole[0], whole[1], fits, 0 * fits + math.log(plain), plain)
+        student = Student.fit(self.position, self.log_weights, count)
+        new = Proposals.first(target, student.draw(), width)
+        mixture = 0 * new.mixture + math.log(self.plain)
+        for earlier in self.students:
+            mixture = mixture.logaddexp(earlier.log_ratio(new.position))
+        pairs = zip(self[:4], (*new[:3], mixture), strict=True)
+        position, values, fits, mixture = (torch.cat(pair, 1) for pair in pairs)
+        mixture = mixture.logaddexp(student.log_ratio(position))
+        return Proposals(position, values, fits, mixture, self.plain, (*self.students, student))
+
+    @property
+    def log_weights(self) -> Tensor:
+        return self.log_likelihood - self.mixture
+
+    def ess(self, chains: int) -> Tensor:
         """Of the chains' average. One chain with a dominant weight spoils it."""
-        chains = self.log_weights.shape[1]
-        return chains**2 / self.log_weights.softmax(-1).square().sum((1, 2))
+        by_chain = self.log_weights.unflatten(1, (-1, chains))
+        ess = chains**2 / by_chain.softmax(1).square().sum((1, 2))
+        return ess * (by_chain.amax(1).amin(1) > IMPOSSIBLE / 2)
 
-    @property
-    def rhat(self) -> Tensor:
-        """Of the worst value."""
-        within = (self.square - self.mean.square()).mean(1)
-        floor = 1e-13 * self.square.mean(1) + 1e-300
-        return (1 + self.mean.var(1) / within.maximum(floor)).sqrt().amax(1)
+    def weighted(self, chains: int, draws: int, converged: Tensor) -> Weighted:
+        logs, values = (
+            part.unflatten(1, (-1, chains)).transpose(1, 2)
+            for part in (self.log_weights, self.values)
+        )
+        chosen = resample(logs.flatten(1), chains, chains * draws).unflatten(1, (chains, -1))
+        turns = torch.randperm(draws, device=logs.device)  # Resampling leaves copies together.
+        kept = values.take_along_dim(chosen[..., turns, None] % logs.shape[-1], 2)
+        shares, offsets = logs.softmax(-1).to(values)[:, :, None], values - kept[:, :1, :1]
+        mean = shares @ offsets
+        within = (shares @ offsets.square() - mean.square()).mean(1).clamp(min=1e-37)
+        rhat = (1 + mean.var(1) / within).sqrt().amax((1, 2))
+        return Weighted(kept, rhat, self.ess(chains), converged, self.log_weights.logsumexp(1))
+
+    def take(self, problems: Tensor) -> Proposals:
+        return tree_map_only(Tensor, lambda part: part[problems], self)
 
 
 def weigh(
-    target: Target, like: Tensor, chains: int, draws: int, ess: float
+    target: Target, like: Tensor, chains: int, draws: int, ess: float, budget: float
 ) -> Iterator[tuple[Tensor, Weighted]]:
-    """The problems whose weights pass, as they do. The others are given up when they cannot.
+    """The problems as their weights pass, or as it shows that `budget` proposals are too few.
 
     :param like: ``(problem, walker, coordinate)``: as many positions as are evaluated at once.
     """
-    (problems, walkers, size), active = like.shape, torch.arange(len(like), device=like.device)
-    budget, made, wanted, sample = max(target.budget * walkers, FIRST), 0, FIRST, None
-    while True:
-        while made < wanted:
-            count = chains * math.ceil(
-                min(walkers * problems / len(active), wanted - made) / chains
-            )
-            position = torch.randn(len(active), count, size, dtype=like.dtype, device=like.device)
-            fits, _, values = target(position, gradient=False)
-            values = values.nan_to_num(0, 0, 0).unflatten(1, (chains, -1))
-            if sample is None:
-                none = fits.new_zeros(problems, chains, values.shape[-1])
-                sample = Weighted(
-                    none[:, :, None].repeat(1, 1, draws, 1).to(values), none[..., :0], none, none
-                )
-            sample = sample.extended(
-                values, fits.nan_to_num(-1e300, -1e300, -1e300).unflatten(1, (chains, -1))
-            )
-            made += count
-        assert sample
-        passed = (sample.ess >= ess) & (pareto_k(sample.log_weights.flatten(1)) < MAX_PARETO_K)
-        passed &= sample.log_weights.amax(-1).amin(-1) > -1e300
-        if passed.any():
-            done = _take(sample, passed)
-            turns = torch.randperm(draws, device=like.device)  # Resampling leaves copies together.
-            yield active[passed], done._replace(draws=done.draws[:, :, turns])
-        hopeful = ~passed & (sample.ess * budget / made >= ess) & (made < budget)
-        if not hopeful.any():
-            return
-        if not hopeful.all():
-            active, sample, target = active[hopeful], _take(sample, hopeful), target.take(hopeful)
-        wanted = math.ceil(GROWTH * made)
+    width = like.shape[:2].numel()
+
+    def carry_on(
+        target: Target, made: Proposals, problems: Tensor
+    ) -> Iterator[tuple[Tensor, Weighted]]:
+        count, reached = made.position.shape[1], made.ess(chains)
+        passed = (reached >= ess) & (pareto_k(made.log_weights) < MAX_PARETO_K)
+        hopeless = (reached * budget < ess * count) & (count >= FAIR_TRIAL * budget) | (
+            count >= budget
+        )
+        if (done := passed | hopeless).any():
+            yield problems[done], made.take(done).weighted(chains, draws, passed[done])
+        left = (~done).nonzero()[:, 0]
+        size = GROWTH[1] * count * (made.position.shape[-1] + made.values.shape[-1])
+        for own in left.split(1 + int(MAX_NUMBERS // size)) if len(left) else ():
+            growth = float((SURPLUS * ess / reached[own]).median().clamp(*GROWTH))
+            more, part = chains * math.ceil((growth - 1) * count / chains), target.take(own)
+            extended = made.take(own).extended(part, more, width)
+            yield from carry_on(part, extended, problems[own])
+
+    count = chains * math.ceil(SURPLUS * ess / chains)
+    first = Proposals.first(target, torch.randn_like(like[:, :1].expand(-1, count, -1)), width)
+    return carry_on(target, first, torch.arange(len(like), device=like.device))
 
 
 def pareto_k(log_weights: Tensor) -> Tensor:
@@ -120,7 +194,3 @@ def pareto_k(log_weights: Tensor) -> Tensor:
     rate = (rates * likelihoods.softmax(1)).sum(1, keepdim=True)
     shape = (count * (-rate * excess).log1p().mean(1) + 5) / (count + 10)
     return shape.masked_fill(top[:, -1] - top[:, 0] < EQUAL, 0)
-
-
-def _take(sample: Weighted, problems: Tensor) -> Weighted:
-    return tree_map(lambda part: part[problems], sample)

@@ -10,6 +10,7 @@ FAR = 4.0  # A run that needs this many times its draws is worth tuning again.
 
 class Ending(StrEnum):
     CONVERGENCE = "converging"
+    EXACT = "drawing from the exact posterior"
     STEPS = "its step budget"
     TIME = "its time budget"
     INTERRUPT = "an interrupt"

@@ -3,12 +3,15 @@
 Walkers are resampled within their chains, which therefore stay independent.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
-from pyro_opflow.mcmc.state import Potential, State
+from pyro_opflow.mcmc.state import Kernel, Potential, State
 
 GROWTH = 1.5  # The least factor by which beta rises.
+KEPT = 0.7  # The share of the walkers that a rise leaves effective, where the evidence is wanted.
 SEARCH = 20  # How many times the pool may be drawn in search of points with any density.
 
 
@@ -55,6 +58,24 @@ def temper(state: State, chains: int) -> State:
     rise = careful.maximum((GROWTH - 1) * state.beta)
     chosen = resample(careful * state.log_likelihood, chains, state.position.shape[1])
     return state.select(chosen)._replace(beta=torch.where(rise < room, state.beta + rise, 1.0))
+
+
+def anneal(potential: Potential, kernel: Kernel, like: Tensor, chains: int) -> Tensor:
+    """Each chain's estimate of the log evidence, ``(problem, chain)``. Beta rises with care."""
+    zeros = like.new_zeros(len(like), 1, dtype=torch.float64)
+    state, total = State.at(potential, torch.randn_like(like), zeros), zeros
+    tuning = kernel.init(potential, state)
+    while True:
+        room = 1 - state.beta
+        rise = next_increment(state.log_likelihood, room, chains, KEPT)
+        log_weights = (rise * state.log_likelihood).nan_to_num(0, neginf=-torch.inf)
+        total = total + log_weights.unflatten(1, (chains, -1)).logsumexp(-1)
+        total = total - math.log(like.shape[1] / chains)
+        if ((rise >= room) | ~total.isfinite().all(1, keepdim=True)).all():
+            return total
+        state = state.select(resample(log_weights, chains, like.shape[1]))
+        state = state._replace(beta=torch.where(rise < room, state.beta + rise, 1.0))
+        state, tuning = kernel.adapt(potential, state, tuning, False)
 
 
 def drop_stragglers(state: State, chains: int) -> State:

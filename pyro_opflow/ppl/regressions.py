@@ -1,9 +1,9 @@
-"""Many functions, each with Gaussian readings of its own, as the problems of one run."""
+"""Many functions, each with readings of its own, as the problems of one run."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,92 +14,149 @@ from pyro_opflow.devices import capacity
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc import tempering
 from pyro_opflow.mcmc.cycle import Cycle
-from pyro_opflow.mcmc.driver import Outcome, Run, drive
+from pyro_opflow.mcmc.driver import OutOfTime, Run, drive
 from pyro_opflow.mcmc.importance import Weighted, weigh
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.state import Kernel, State
+from pyro_opflow.mcmc.stopping import Ending
+from pyro_opflow.ppl.problems import Knowledge, Problems
 from pyro_opflow.transport.fitting import fit
 from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport
+from pyro_opflow.transport.gaps import GapTransport
 
-SAMPLER = Sampler(walkers=16)
-POOL = 4
-BUDGET = 60_000  # Evaluations times values. Below 48 values, an evaluation costs no less.
+CHAINS, WALKERS, POOL = 4, 64, 4
+SAMPLER = Sampler(chains=CHAINS, walkers=WALKERS // CHAINS)
+PROPOSALS = 400  # For each effective draw. Past that, MCMC is the cheaper.
+BUDGET = 4000  # Evaluations after warm-up.
 VALUES_AT_ONCE, MATRIX_NUMBERS = 2**18, 2**23
+
+Found = Iterator[tuple[Tensor, Weighted]]
 
 
 @dataclass(frozen=True)
-class Regressions:
-    """A `Target`. Function i has the log likelihood ``-|values[i] - design[i] @ u|² / 2``."""
+class Batched:
+    """A `Target` for many problems, with no model behind it.
 
-    prior: Any
-    design: Tensor
-    values: Tensor
-    transport: FlowTransport | None
-    kernel: Kernel
-    budget: float
+    :ivar like: ``(problem, walker, coordinate)``, as the walkers' positions are.
+    :ivar places: For `pcn`, if the coordinates have a transport map.
+    """
+
+    like: Tensor
+    places: Tensor | None
+    deadline: float
+
+    @property
+    def kernel(self) -> Kernel:
+        return Cycle(places=self.places)
+
+    @property
+    def budget(self) -> float:
+        return BUDGET
+
+    def evaluate(self, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """The values to keep and the log likelihood, as ``(walker, problem, ...)``."""
+        raise NotImplementedError
 
     def __call__(self, position: Tensor, gradient: bool = True, **_: bool) -> Any:
+        if time.monotonic() > self.deadline:
+            raise OutOfTime
         with torch.set_grad_enabled(gradient):
             leaf = position.detach().requires_grad_(gradient)
-            noise = leaf.transpose(0, 1).unflatten(-1, self.prior.white_shape)
-            if self.transport:
-                u, weight = self.transport(noise, noise.new_ones(len(noise), 1))
-            else:
-                u, weight = self.prior.from_white(noise), noise.new_zeros(())
-            u = u.flatten(2).transpose(0, 1)
-            misfit = (u @ self.design.mT - self.values[:, None]).square().sum(-1).T
-            fit = (weight - misfit.double() / 2).T
-            slope = torch.autograd.grad(fit.sum(), leaf)[0] if gradient else None
-        return fit.detach(), slope, u.detach()
+            values, fits = self.evaluate(leaf.transpose(0, 1))
+            slope = torch.autograd.grad(fits.sum() + 0 * leaf.sum(), leaf)[0] if gradient else None
+        return fits.detach().T, slope, values.detach().transpose(0, 1)
 
-    def near(self, state: State) -> tuple[Regressions, State]:
+    def near(self, state: State) -> tuple[Any, State]:
         return self, state
 
     def refit(self, state: State) -> None:
         return None
 
+    def take(self, problems: Tensor) -> Any:
+        places = None if self.places is None else self.places[problems]
+        return replace(self, like=self.like[problems], places=places)
+
+
+@dataclass(frozen=True)
+class Regressions(Batched):
+    """Functions that are independent of each other. Its values are the flattened functions."""
+
+    prior: Any
+    problems: Problems
+    transport: FlowTransport | GapTransport | None
+
+    @classmethod
+    def of(
+        cls,
+        prior: Any,
+        problems: Problems,
+        deadline: float,
+        flows: Callable[[int], Flow] | None = None,
+    ) -> Regressions:
+        """:param flows: As for `GapTransport.fit`."""
+        flow, (known, design, values, _), size = prior.flow, problems, prior.white_shape.numel()
+        transport: Any = None
+        places = places_on(prior, size).expand(len(known), -1)
+        if flows or not known.isnan().all():
+            transport = GapTransport.fit(flow, known, design, values, flows)
+            places, size = transport.places(places[0]), transport.size
+        elif isinstance(flow, Flow):
+            transport = fit(flow, design[None], values[None, None])
+        like = known.new_empty(len(known), 1, 1, dtype=prior.dtype).expand(-1, WALKERS, size)
+        return cls(like, transport and places[:, None], deadline, prior, problems, transport)
+
+    def evaluate(self, noise: Tensor, flow: Flow | None = None) -> tuple[Tensor, Tensor]:
+        known, transport = self.problems.known.to(noise), self.transport
+        if isinstance(transport, GapTransport):
+            u, weight = transport(noise, flow)
+            u = u.where(known.isnan(), known)
+        elif transport:
+            white = noise.unflatten(-1, self.prior.white_shape)
+            u, weight = transport(white, noise.new_ones(len(noise), 1))
+        else:
+            u = self.prior.from_white(noise.unflatten(-1, self.prior.white_shape))
+            weight = noise.new_zeros(())
+        u = u.flatten(2)
+        return u, weight + self.problems.constant - self.problems.misfit(u) / 2
+
     def take(self, problems: Tensor) -> Regressions:
-        transport = self.transport
-        if transport:
-            flow, design, values, scales = transport.parts
-            parts = design[:, problems], values[:, :, problems], scales[problems]
-            transport = FlowTransport(flow.take(problems), *parts)
-        prior, design, values = (
-            self.prior.take(problems),
-            self.design[problems],
-            self.values[problems],
+        return replace(
+            super().take(problems),
+            prior=self.prior.take(problems),
+            problems=self.problems.take(problems),
+            transport=self.transport and self.transport.take(problems),
         )
-        return replace(self, prior=prior, design=design, values=values, transport=transport)
 
 
-def weigh_each(
-    prior: Any, design: Tensor, values: Tensor, ess: float, draws: int
-) -> Iterator[tuple[Tensor, Weighted]]:
-    """Those functions that importance sampling serves, with `draws` for each chain."""
-    return weigh(*_target(prior, design, values), SAMPLER.chains, draws, ess)
+def weighed(target: Batched, ess: float, draws: int) -> Found:
+    """Each problem's importance sample, with `draws` for each chain, whether it passes or not."""
+    return weigh(target, target.like, CHAINS, draws, ess, PROPOSALS * ess)
 
 
-def sample_each(prior: Any, design: Tensor, values: Tensor, ess: float) -> Iterator[Outcome]:
-    target, like = _target(prior, design, values)
-    state, sampler = tempering.start(target, like, SAMPLER.chains, POOL), replace(SAMPLER, ess=ess)
-    return drive(Run.of(target, state, sampler), sampler)
+def sampled(target: Batched, ess: float, draws: int) -> Found:
+    """The same by MCMC, which gives no evidence. An interrupt is raised again."""
+    state, sampler = tempering.start(target, target.like, CHAINS, POOL), replace(SAMPLER, ess=ess)
+    for done, run, ending, figures, converged in drive(Run.of(target, state, sampler), sampler):
+        if figures is not None:
+            paths = run.paths()[0]
+            kept = torch.linspace(0, paths.shape[2] - 1, -(-CHAINS * draws // WALKERS))
+            own = paths[:, :, kept.round().long()].unflatten(1, (CHAINS, -1)).flatten(2, 3)
+            rhat, least = figures.rhat.amax(1), figures.ess.amin(1)
+            yield done, Weighted(own[:, :, :draws], rhat, least, converged, torch.nan * rhat)
+        if ending in (Ending.INTERRUPT, Ending.TIME):
+            raise KeyboardInterrupt if ending is Ending.INTERRUPT else OutOfTime
 
 
-def _target(prior: Any, design: Tensor, values: Tensor) -> tuple[Regressions, Tensor]:
-    """Also a tensor like the walkers' positions."""
-    flow, size, walkers = prior.flow, design.shape[-1], SAMPLER.chains * SAMPLER.walkers  # type: ignore[operator]
-    transport = fit(flow, design[None], values[None, None]) if isinstance(flow, Flow) else None
-    kernel = Cycle(places=places_on(prior, size) if transport else None)
-    readings = design.to(prior.dtype), values.to(prior.dtype)
-    target = Regressions(prior, *readings, transport, kernel, BUDGET / max(size, 48))
-    return target, readings[0].new_empty(len(design), walkers, prior.white_shape.numel())
-
-
-def batch_size(prior: Any, readings: int) -> int:
-    """How many functions to sample at once, with up to `readings` each."""
-    size, walkers = math.prod(prior.event_shape), SAMPLER.chains * SAMPLER.walkers  # type: ignore[operator]
-    by_matrices = MATRIX_NUMBERS // (max(size, readings) * max(min(size, MAX_HEAD), readings))
-    return capacity(prior.device) * max(1, min(VALUES_AT_ONCE // (walkers * size), by_matrices))
+def batches(knowledge: Knowledge, rows: Tensor, kinds: Tensor | int = 0) -> Iterator[Tensor]:
+    """`rows` in parts of one kind, with about as many gaps and readings, in bounded memory."""
+    gaps, counts, size = knowledge.gaps[rows], knowledge.rest.counts[rows], knowledge.rest.size
+    kinds = 64 * kinds + torch.where(gaps == size, 63, gaps.double().log1p().ceil().long())
+    for kind in kinds.unique():
+        own = kinds == kind
+        side = max(int(counts[own].max()), min(int(gaps[own].max()), MAX_HEAD), 1)
+        most = min(VALUES_AT_ONCE // (WALKERS * size), MATRIX_NUMBERS // (max(size, side) * side))
+        turns = (gaps + counts)[own].argsort(stable=True)
+        yield from rows[own][turns].split(capacity(rows.device) * max(1, most))
 
 
 def places_on(prior: Any, count: int) -> Tensor:

@@ -154,10 +154,10 @@ def white_log_prob(white: Tensor, event_dims: int = 1) -> Tensor:
 
 
 def check_single(prior: Any) -> None:
-    if not isinstance(prior, FunctionPrior) or prior.batch_shape:
+    if not isinstance(prior, FunctionPrior) or prior.batch_shape or not hasattr(prior, "flow"):
         batch = (
             f" with a batch shape of {tuple(prior.batch_shape)}"
-            if isinstance(prior, FunctionPrior)
+            if isinstance(prior, FunctionPrior) and prior.batch_shape
             else ""
         )
         raise TypeError(f"prior must be one OpFlow or MaternGP, not {prior!r:.60}{batch}")

@@ -18,6 +18,9 @@ class IndependentNormal(Normal):
         standard = (value - self.loc) / self.scale
         return -standard.square() / 2 - (self.scale.log() + math.log(2 * math.pi) / 2)
 
+    def whiten(self, errors: Tensor) -> Tensor:
+        return errors / self.scale
+
     def expand(self, batch_shape: Any, _instance: Any = None) -> Any:
         return IndependentNormal(self.loc.expand(batch_shape), self.scale, validate_args=False)
 
@@ -66,6 +69,11 @@ class CorrelatedNormal(TorchDistribution):
         spare = (self.errors.spare * self.scale.log()).sum((-2, -1), dtype=torch.float64)
         constant = self.errors.log_det + self.event_shape[0] * math.log(2 * math.pi) / 2
         return spare - terms.sum((-2, -1), dtype=torch.float64) / 2 - constant
+
+    def whiten(self, errors: Tensor) -> Tensor:
+        """As standard normal ones, with zeros in any spare places."""
+        blocks = _times(errors[..., self.errors.index], self.errors.whitening.to(errors))
+        return (blocks / self.sd).flatten(-2)
 
     def given_the_rest(self, value: Tensor) -> Tensor:
         """Each reading's log density given all the others, as leave-one-out needs."""

@@ -4,34 +4,39 @@ from __future__ import annotations
 
 import copy
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import asdict
+from numbers import Integral
 from os import PathLike
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from pyro.distributions import TransformedDistribution
 from torch import Tensor
 
-from pyro_opflow.covariates.response import Response
+from pyro_opflow.covariates.response import Context, Response
 from pyro_opflow.data.covariate import Covariate
 from pyro_opflow.data.covariates import read_rows
 from pyro_opflow.data.points import with_units
 from pyro_opflow.devices import check_float64
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.grid import Grid
-from pyro_opflow.domains.interpolation import Resampling
+from pyro_opflow.domains.interpolation import Resampling, is_mapped
 from pyro_opflow.domains.sizes import check_size
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.layers import Layer, Whiten
 from pyro_opflow.flows.limits import Confine
 from pyro_opflow.flows.transform import OpFlowTransform
+from pyro_opflow.flows.transition import Transition
 from pyro_opflow.priors import storage
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.priors.matern import MaternGP
 from pyro_opflow.priors.regrid import detail_draws, regrid
 from pyro_opflow.priors.report import FitReport
+from pyro_opflow.priors.series import Series, padded
 from pyro_opflow.seeding import seeded
 
 
@@ -41,6 +46,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     :param latent: One process, with mean 0 and variance 1.
     :param detail: What `residual` uses. Without it, or once the weights have changed, each call
         fits it to the flow's draws: `freeze` does that once.
+    :param transition: How a function follows the ones before it, if it was learned with `lags`.
     :ivar transform: The flow, a module that holds all the weights.
     :ivar report: What the flow gained over a Gaussian, as measured by `fit`.
     """
@@ -54,6 +60,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         transform: OpFlowTransform,
         report: FitReport | None = None,
         detail: Detail | None = None,
+        transition: Transition | None = None,
     ) -> None:
         if latent.batch_shape or (latent.loc != 0).any() or (latent.scale != 1).any():
             raise ValueError("the latent must be one process, with mean 0 and variance 1")
@@ -72,7 +79,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
                     "a transform that starts by whitening must whiten this very latent"
                 )
         TransformedDistribution.__init__(self, latent.expand(transform.batch_shape), [transform])
-        self.transform, self.report = transform, report
+        self.transform, self.report, self.transition = transform, report, transition
         self.grid, self.channels = latent.grid, latent.channels
         self.dtype, self.device = latent.dtype, latent.device
         self._detail, self._checksum = detail, detail and self._weights_sum()
@@ -84,15 +91,18 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         flow: OpFlowTransform,
         report: FitReport | None = None,
         detail: Detail | None = None,
+        transition: Transition | None = None,
     ) -> Self:
         """The frozen prior that `flow` makes of `latent`."""
         transform = flow.whitening(latent.factor).to(latent.loc).eval().requires_grad_(False)
-        return cls(latent, transform, report, detail or cls(latent, transform).detail)
+        transition = transition and transition.to(latent.loc).eval().requires_grad_(False)
+        return cls(latent, transform, report, detail or cls(latent, transform).detail, transition)
 
     def freeze(self) -> Self:
         """A copy with fixed weights, and with `residual` fitted to them, as `fit` returns one."""
         flow = copy.deepcopy(self.transform)
-        return self.assemble(self.base_dist.expand(()), flow, self.report).expand(self.batch_shape)
+        new = self.assemble(self.base_dist.expand(()), flow, self.report, None, self.transition)
+        return new.expand(self.batch_shape)
 
     @property
     def detail(self) -> Detail:  # type: ignore[override]
@@ -134,7 +144,68 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     def at_rows(self, rows: Tensor) -> Self:
         """`given`, for covariates that have been read."""
         assert isinstance(self.transform, Flow) and self.response
-        return self._mapping(self.transform.given(self.response(rows)))
+        new = self._mapping(self.transform.given(self.response(rows)))
+        new.transition = None
+        return new
+
+    @property
+    def lags(self) -> int:
+        """How many of the functions before it each one depends on, in a `series`."""
+        return self.transition.lags if self.transition else 0
+
+    def series(self, n: int, covariates: Any = None, before: Any = None) -> Series:
+        """The distribution of `n` consecutive functions. Its draws are forecasts.
+
+        :param covariates: A row for each of them, as for `given`, if the prior follows any.
+        :param before: The last functions that are known, ``(..., function, *event shape)``, with
+            the latest last. They have no gaps. Any leading dimensions are a batch.
+        """
+        if not isinstance(n, Integral) or int(n) < 1:
+            raise ValueError(f"n must be a whole number, at least 1; got {n!r}")
+        rows, history = self._rows(covariates), None if before is None else self._history(before)
+        if rows is not None and rows.shape[:-1] not in ((), (n,)):
+            raise ValueError(f"covariates needs {n} rows, not {tuple(rows.shape[:-1])}")
+        return Series(self, int(n), rows if rows is None else rows.expand(n, -1), history)
+
+    def after(self, before: Any, covariates: Any = None) -> Self:
+        """The ordinary prior of the next function alone. The arguments are as for `series`."""
+        rows = self._rows(covariates)
+        assert self.transition
+        new = self.following(
+            padded(self._history(before), self.lags), self.transition.context(rows)
+        )
+        new._checksum = new._weights_sum()  # Its `detail` stays this prior's.
+        return new
+
+    def following(self, before: Tensor, context: Context | None) -> Self:
+        """`after`, for what has been read."""
+        assert self.transition
+        new = self._mapping(self.transition.after(before, context).whitening(self.base_dist.factor))
+        new.transition = new.report = None
+        return new
+
+    def _rows(self, covariates: Any) -> Tensor | None:
+        if not self.transition:
+            raise ValueError(
+                "this prior has no lags: learn it with fit(..., lags=1), and give it any "
+                "covariates in this call, not by `given`"
+            )
+        if covariates is None:
+            self.transition.flow.check_given()
+            return None
+        return read_rows(covariates, self.needed())[0]
+
+    def _history(self, before: Any) -> Tensor:
+        if isinstance(before, pd.DataFrame) and isinstance(before.index, pd.DatetimeIndex):
+            before = before.sort_index()
+        flat = self._function(before).to(self.device, self.dtype).flatten(-len(self.event_shape))
+        flat = torch.atleast_2d(flat)[..., -self.lags :, :]
+        if not flat.shape[-2] or not (is_mapped(flat) or flat.isfinite().all()):
+            raise ValueError(
+                "before needs at least one function, with no gaps. To forecast from gappy ones, "
+                "add empty rows after them and call `impute`"
+            )
+        return flat
 
     def overall(self) -> Self:
         if not (response := self.response):
@@ -206,6 +277,8 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         grid = grid.aliased([own if np.array_equal(new, old) else None for own, new, old in pairs])
         if not grid.is_named:
             grid.names = self.grid.names
+        if self.transition:
+            warnings.warn("on another grid, the prior has no lags", stacklevel=3)
         check_size(grid.size * self.base_dist.channel_count)
         latent = latent_on(grid, **self._latent(), dtype=self.dtype, device=self.device)
         with torch.device("cpu"):  # Whatever torch's default device is.
@@ -219,7 +292,10 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         latent = latent_on(self.grid, **self._latent(), dtype=like.dtype, device=like.device)
         transform = copy.deepcopy(self.transform).whitening(latent.factor).to(like)
         detail = self._detail and self.detail
-        return type(self)(latent, transform, self.report, detail).expand(self.batch_shape)
+        transition = self.transition and copy.deepcopy(self.transition).to(like)
+        return type(self)(latent, transform, self.report, detail, transition).expand(
+            self.batch_shape
+        )
 
     def save(self, path: str | PathLike) -> None:
         """Write the prior to one file. An existing file survives a failed write."""
@@ -229,6 +305,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
             "latent": self._latent(),
             "prior": self.tag,
             "flow": self.transform.parts,
+            "transition": self.transition and self.transition.parts,
             "dtype": self.dtype,
             "report": self.report and asdict(self.report),
             "kernels": list(map(vars, detail.kernels)),

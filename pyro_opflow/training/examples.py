@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -50,6 +50,8 @@ class Examples:
     :ivar counts: Of examples to learn from, of those held out, and of values never seen.
     :ivar more: For data that do not fit in memory, draws others to learn from: as many as are
         asked for, or as fit.
+    :ivar rows: The position in the data of each example, which its copies share.
+    :ivar recalled: In a series, the shift and the code that the earlier functions give each.
     """
 
     grid: Grid
@@ -69,6 +71,18 @@ class Examples:
     dtype: torch.dtype
     more: Callable[[int | None], Fresh] | None
     covariates: Covariates | None
+    rows: Tensor
+    recalled: tuple[Tensor, Tensor] | None = None
+
+    def select(self, examples: Tensor) -> Examples:
+        """Those of a mask, each with all its copies."""
+        kept, names = (
+            examples.repeat(self.copies),
+            ("readings", "values", "seen", "kinds", "held_out"),
+        )
+        parts = {name: getattr(self, name)[kept] for name in names}
+        covariates = self.covariates and self.covariates._replace(rows=self.covariates.rows[kept])
+        return replace(self, covariates=covariates, rows=self.rows[examples], **parts)
 
     @property
     def size(self) -> int:

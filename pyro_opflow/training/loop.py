@@ -20,6 +20,7 @@ from pyro_opflow.training.processes import ProcessGroup
 ROUND, PATIENCE = 25, 10  # Steps between validations, and rounds without gain before stopping.
 TOLERANCE = 1e-4  # nats per value
 AVERAGING = 0.995
+INTERRUPT = "an interrupt"
 
 Batch = Sequence[Tensor]  # Each with one row for each function.
 
@@ -47,11 +48,12 @@ class Trainer:
 
     :ivar ended_by: What cut an objective short, if anything did.
     :ivar stopped: Whether that ends all the training.
+    :ivar stage: Tells apart the objectives of different flows, which have the same names.
     """
 
     def __init__(self, checkpoint: Checkpoint, group: ProcessGroup, deadline: float) -> None:
         self.checkpoint, self.group, self.deadline = checkpoint, group, deadline
-        self.ended_by, self.stopped = "", False
+        self.ended_by, self.stopped, self.stage = "", False, ""
         self.on_round: Callable[[], object] = lambda: None
 
     def seeded(self, *names: object) -> AbstractContextManager:
@@ -65,12 +67,12 @@ class Trainer:
         except KeyboardInterrupt:
             if self.group.size > 1:  # The others are at other steps, and would wait for ever.
                 raise
-            self.ended_by, self.stopped = "an interrupt", True
+            self.ended_by, self.stopped = INTERRUPT, True
 
     def minimise(self, module: nn.Module, objective: Objective) -> int:
         """Leave `module` at the running average of weights that validated best; return its step."""
         descent, began = _Descent(module, objective, self.group), time.monotonic()
-        descent.restore(self.checkpoint.states.get(objective.name))
+        descent.restore(self.checkpoint.states.get(self.stage + objective.name))
         seconds = objective.time_share * (self.deadline - began)
 
         def share_of_time() -> float:
@@ -85,7 +87,7 @@ class Trainer:
                 if not whole:
                     self.ended_by, self.stopped = "its time limit", objective.time_share == 1
                     break
-                self.checkpoint.note(objective.name, descent.state())
+                self.checkpoint.note(self.stage + objective.name, descent.state())
                 self.on_round()
         module.zero_grad()
         module.load_state_dict(descent.best_weights)

@@ -99,6 +99,7 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
         dtype=dtype,
         more=more,
         covariates=covariates and covariates._replace(rows=covariates.rows.repeat(copies, 1)),
+        rows=source.rows.to(order)[order],
     )
 
 

@@ -9,8 +9,7 @@ from pyro_opflow.covariates.response import Context, Response
 from pyro_opflow.domains.ordering import levels
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.flow import Flow
-from pyro_opflow.priors.report import FitReport
-from pyro_opflow.training.comparison import compare
+from pyro_opflow.flows.transition import moved
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.gating import Gating
 from pyro_opflow.training.levels import Levels
@@ -24,11 +23,15 @@ PLENTY, MANY_VALUES = 5000, 2**23
 STRETCH = 1 / (1 - HELD_OUT_SHARE)  # Of the steps, once no example is held out.
 
 
-def learn_levels(examples: Examples, trainer: Trainer) -> tuple[Flow, FitReport]:
-    """The flow from white noise to data, and how it did on held-out examples."""
+def learn_levels(examples: Examples, trainer: Trainer) -> tuple[Flow, Flow, Standard]:
+    """The flow from white noise to data; one that never saw the held-out examples; and the data."""
     held_out, everyone, data = examples.held_out, examples.held_out | True, Standard(examples)
-    responses = Responses(data, trainer) if examples.covariates else None
+    recalled = examples.recalled and (examples.recalled[0][:, data.order], examples.recalled[1])
+    responses = None
+    if examples.covariates:
+        responses = Responses(data.less(recalled[0]) if recalled else data, trainer)
     response, context = responses.judged() if responses else (None, None)
+    context = moved(context, *recalled) if recalled else context
 
     training, gating = _part(data, ~held_out, context), None
     couplings, steps = dict[int, Coupling](), dict[int, int]()
@@ -53,6 +56,7 @@ def learn_levels(examples: Examples, trainer: Trainer) -> tuple[Flow, FitReport]
     if (few or not steps) and not trainer.stopped:
         with trainer.interruptible(), trainer.seeded("again"):
             response, context = responses.relearned(STRETCH) if responses else (None, None)
+            context = moved(context, *recalled) if recalled else context
             whole = _gated(_part(data, everyone, context), gating, trainer)
             couplings = {
                 level.start: whole.relearn(level, round(STRETCH * steps[level.start]), trainer)
@@ -61,7 +65,7 @@ def learn_levels(examples: Examples, trainer: Trainer) -> tuple[Flow, FitReport]
             }
             if not trainer.stopped:
                 flow = data.flow(whole.factor, whole.in_order(couplings), response)
-    return flow, compare(judged, data)
+    return flow, judged, data
 
 
 def _part(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 
 import torch
@@ -36,6 +37,11 @@ class Standard:
     def of(self, values: Tensor) -> Tensor:
         parts = (self.rescale.inverse(rows)[0] for rows in values.split(ROWS_AT_ONCE))
         return torch.cat([part.to(self.examples.dtype)[:, self.order] for part in parts])
+
+    def less(self, shift: Tensor) -> Standard:
+        new = copy.copy(self)
+        new.values = self.values - shift
+        return new
 
     def factor(self, rows: Tensor, context: Context | None = None) -> Factor:
         """Of the best Gaussian for the functions of a mask, or for what their `context` leaves."""

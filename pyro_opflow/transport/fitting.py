@@ -53,7 +53,7 @@ def fit(flow: Flow, design: Tensor, values: Tensor, knots: Knots | None = None) 
     otherwise would ask too much or too little of the finer levels. So the scales are set, in a
     few rounds, to those that the couplings give the map's own draws.
     """
-    readings, middle = _unwarped(flow, design, values), len(design) // 2
+    readings, middle = unwarped(flow, design, values), len(design) // 2
     scales = torch.ones_like(design[0, ..., 0, :])
     if not flow.levels or design.shape[-2] < MIN_READINGS:
         return FlowTransport(flow, *readings, scales, knots)
@@ -94,7 +94,7 @@ def _mean_squares(flow: Flow, noise: Tensor) -> Tensor:
     return squares
 
 
-def _unwarped(flow: Flow, design: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+def unwarped(flow: Flow, design: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Under a warp, the values no longer follow the features."""
     colour, units, rest = flow.colour, flow.units, flow.output
     if not any(isinstance(layer, Warp) for layer in rest):

@@ -1,0 +1,88 @@
+"""The noise of an archive's readings: as given, or none unless they clearly show some."""
+
+import math
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.api.archive import Archive, moments, with_residual
+from pyro_opflow.api.regression import NOISE_LOG_SD, TYPICAL_NOISE, screen
+from pyro_opflow.api.surprise import DRAWS, Surprise, SurpriseWarning
+from pyro_opflow.data.options import channel_noise
+from pyro_opflow.domains.kernels import matern, minimise
+from pyro_opflow.mcmc.importance import weigh
+from pyro_opflow.ppl import regressions
+from pyro_opflow.ppl.problems import LEAST_NOISE
+from pyro_opflow.training.marginal import affordable, batches, log_density
+
+TRIED, TRIED_VALUES, SAMPLE, OPERATIONS = 48, 2**14, 2**21, 1e9
+ROUGHER = 1.3  # Times the typical surprise of exact readings.
+CLEAR, SMOOTHER = 5.0, 0.03  # Nats; and more for each reading.
+REACH = 3  # Of smooth errors, in cells.
+
+
+def noise_for(archive: Archive, noise: Any) -> Tensor:
+    """Each channel's sd, once the readings have passed as genuine."""
+    prior, observations = archive.prior, archive.observations
+    sd = channel_noise(noise, observations)
+    screen(prior.overall(), observations, sd)
+    if sd is not None:
+        return sd
+    rows = observations.counts.nonzero()[:, 0]
+    rows = rows[
+        torch.randperm(len(rows), device=rows.device)[: TRIED + SAMPLE // observations.size]
+    ]
+    none = torch.zeros(observations.channel_count, dtype=torch.float64, device=prior.device)
+    tried = rows[: min(TRIED, 8 + TRIED_VALUES // observations.size)]
+    if not len(rows) or _pass_as_exact(archive.select(tried), none):
+        return none
+    return _likeliest(archive.select(rows))
+
+
+def _pass_as_exact(archive: Archive, none: Tensor) -> bool:
+    """Noise would make most functions too rough for the prior. A short run shows that."""
+    knowledge, prior, parts = archive.knowledge(none), archive.given, []
+    for rows in regressions.batches(knowledge, archive.rows):
+        target = regressions.Regressions.of(prior.take(rows), knowledge.problems(rows), math.inf)
+        for done, found in weigh(target, target.like, 2, DRAWS // 2, DRAWS, 0):
+            parts.append(Surprise.given(prior, knowledge, rows[done], found.draws))
+    surprise = Surprise(*map(torch.cat, zip(*parts, strict=True)))
+    rough, half = ~(surprise.size <= ROUGHER * surprise.chi_square(0)), len(archive) / 2
+    return bool(rough.sum() <= half + len(archive) ** 0.5 and surprise.is_great.sum() <= half)
+
+
+def _likeliest(archive: Archive) -> Tensor:
+    """By the Gaussian with the prior's moments, which is consistent whatever the prior's shape."""
+    prior, observations = archive.prior, archive.observations
+    (mean, covariance), detail = moments(archive.given), prior.detail
+    scale, rows = detail.sd.to(mean), affordable(observations, archive.rows, OPERATIONS)[0]
+    parts = [with_residual(detail, readings) for _, readings in batches(observations, rows)]
+    count = 1 + sum(int(readings.present.sum()) for readings in parts)
+
+    def fit(logs: Tensor, covariance: Tensor = covariance) -> Tensor:
+        noise = (scale * logs.to(scale).exp()).square().repeat_interleave(prior.grid.size)
+        return torch.cat([log_density(own, mean, covariance, noise) for own in parts]).sum().cpu()
+
+    def loss(logs: Tensor) -> Tensor:
+        unlikely = ((logs - math.log(TYPICAL_NOISE)) / NOISE_LOG_SD).square().sum() / 2
+        return (unlikely - fit(logs)) / count**0.5
+
+    start, least = [math.log(TYPICAL_NOISE)], math.log(LEAST_NOISE)
+    logs = minimise(loss, start * len(scale), [(least, 5.0)] * len(scale))[1]
+    without = torch.stack([fit(logs.masked_fill(own > 0, least)) for own in logs.exp().diag()])
+    sd = scale * (logs.exp() * (fit(logs) - without > CLEAR)).to(scale)
+    # Functions of another shape also pass for noisy ones, but their errors are smooth.
+    grid = prior.grid
+    smooth = matern(grid.unit_points, REACH / (torch.tensor(grid.shape).double() - 1), 1.5).to(sd)
+    others = covariance + torch.kron(sd.square().diag(), smooth)
+    gain = max(float(fit(logs - drop, others) - fit(logs)) for drop in (0.3, 1.0))
+    if gain > CLEAR + SMOOTHER * count:
+        warnings.warn(
+            "the readings are unlike anything that the prior knows: check their units and their "
+            f"clocks. They were taken to have a noise of {', '.join(f'{own:.3g}' for own in sd)}",
+            SurpriseWarning,
+            stacklevel=4,
+        )
+    return sd

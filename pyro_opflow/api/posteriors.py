@@ -1,0 +1,180 @@
+"""Sampling an archive: each function by the cheapest method that passes its diagnostics."""
+
+import math
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from numbers import Real
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from pyro_opflow.api.archive import Archive
+from pyro_opflow.api.surprise import Surprise, SurpriseWarning
+from pyro_opflow.data.matching import brief
+from pyro_opflow.data.sequence import ancestors
+from pyro_opflow.mcmc.driver import OutOfTime
+from pyro_opflow.mcmc.importance import Weighted
+from pyro_opflow.mcmc.settings import Sampler
+from pyro_opflow.mcmc.stopping import Ending
+from pyro_opflow.ppl import regressions
+from pyro_opflow.ppl.advice import ConvergenceWarning
+from pyro_opflow.ppl.problems import Knowledge, most_gaps
+from pyro_opflow.ppl.regressions import Regressions
+from pyro_opflow.ppl.smoothing import Smoother, pieces_of, successors
+from pyro_opflow.priors.opflow import OpFlow
+
+DRAWS = 64
+GROUP_VALUES, MAX_PIECE_VALUES = 2**15, 2**20  # Times the lags: in pieces run together, and in one.
+
+
+def deadline_after(seconds: float | None) -> float:
+    if seconds is not None and not (isinstance(seconds, Real) and seconds > 0):
+        raise ValueError(f"seconds must be a positive number; got {seconds!r}")
+    return time.monotonic() + (seconds or math.inf)
+
+
+class Posteriors:
+    """A run over an archive, and what it found of each function.
+
+    :param keep: Takes the positions of some functions and their draws, ``(function, chain, draw,
+        value)``. It first gets the exact readings alone, as one draw, and may get a function again
+        with better draws.
+    :ivar done: Which functions have draws, or need none.
+    :ivar ended_by: What cut the run short, if anything did.
+    """
+
+    def __init__(
+        self,
+        archive: Archive,
+        noise: Tensor,
+        keep: Callable[[Tensor, Tensor], object],
+        deadline: float = math.inf,
+        ess: float = Sampler.ess,
+    ) -> None:
+        self.archive, self.noise, self.keep = archive, noise, keep
+        self.deadline, self.wanted_ess = deadline, ess
+        self.done, self.converged, self.surprising, self.unknown = archive.rows.new_zeros(
+            4, len(archive)
+        ).bool()
+        self.rhat, self.ess = noise.new_full((2, len(archive)), torch.nan)
+        self.ended_by: Ending | None = None
+
+    def run(self, progress: bool, wanted: Tensor | bool = True, linked: bool = True) -> None:
+        """For the functions of a mask. If they are `linked`, a prior's lags count."""
+        is_series = linked and isinstance(self.archive.prior, OpFlow) and self.archive.prior.lags
+        for rows, block in self.archive.blocks(self.archive.rows):
+            knowledge = block.knowledge(self.noise)
+            self.keep(rows, knowledge.exact[:, None, None])
+            self.done[rows], self.unknown[rows] = (
+                ~knowledge.exact.isnan().any(1),
+                knowledge.gaps > 0,
+            )
+        if not is_series:
+            self.done |= ~torch.as_tensor(wanted, device=self.done.device)
+        self.converged |= self.done
+        total = int((~self.done).sum())
+        with tqdm(total=total, desc="impute", unit="function", disable=not progress) as bar:
+            try:
+                for count in (self._series() if is_series else self._singles()) if total else ():
+                    bar.update(count)
+            except (OutOfTime, KeyboardInterrupt) as reason:
+                self.ended_by = Ending.TIME if isinstance(reason, OutOfTime) else Ending.INTERRUPT
+
+    def warn(self, where: str) -> None:
+        """`where` says how to find all the functions that a warning names."""
+
+        def named(rows: Tensor, what: str) -> str:
+            labels = self.archive.observations.labels
+            own = labels[rows.numpy(force=True)]
+            return f"{len(own)} of {len(labels)} functions {what}: {brief(own)}"
+
+        if not self.done.all():
+            text = named(
+                ~self.done, f"were not reached before {self.ended_by}, and keep their gaps"
+            )
+            warnings.warn(f"{text}. {where}.", ConvergenceWarning, stacklevel=3)
+        if (failed := self.done & ~self.converged).any():
+            cause = f" before {self.ended_by}" * bool(self.ended_by)
+            text = named(failed, f"did not converge{cause}")
+            warnings.warn(f"{text}. {where}.", ConvergenceWarning, stacklevel=3)
+        if self.surprising.any():
+            text = named(self.surprising, "have readings unlike anything that the prior knows")
+            warnings.warn(
+                f"{text}. Their intervals may be too narrow: check their units, their clocks and "
+                f"the noise. {where}.",
+                SurpriseWarning,
+                stacklevel=3,
+            )
+
+    def _singles(self) -> Iterator[int]:
+        """All get importance sampling before any gets MCMC, so that a time budget goes furthest."""
+        for method in regressions.weighed, regressions.sampled:
+            for rows, block in self.archive.blocks((~self.converged).nonzero()[:, 0]):
+                knowledge = block.knowledge(self.noise)
+                for batch in regressions.batches(knowledge, block.rows):
+                    own = block.given.take(batch), knowledge.problems(batch), self.deadline
+                    for done, found in method(Regressions.of(*own), self.wanted_ess, DRAWS):
+                        yield self._note(rows, block, knowledge, batch[done], found)
+
+    def _series(self) -> Iterator[int]:
+        prior, earlier = self.archive.prior, self.archive.earlier()
+        before, later = ancestors(earlier, prior.lags), successors(earlier)
+        pieces = [
+            piece
+            for piece in pieces_of(self.unknown, earlier, prior.lags)
+            if not self.done[piece].all()
+        ]
+        for group in self._groups(pieces):
+            own = earlier.new_tensor([row for piece in group for row in piece])
+            rows = torch.cat([own, before[own].flatten(), later[own]]).unique()
+            rows = rows[rows >= 0]
+            places = dict(zip(rows.tolist(), range(len(rows)), strict=True))
+            links = rows.new_tensor([places.get(row, -1) for row in earlier[rows].tolist()])
+            block = self.archive.select(rows)
+            knowledge = block.knowledge(self.noise)
+            if (gaps := int(knowledge.gaps.max())) > (most := most_gaps(knowledge.rest.size)):
+                raise ValueError(
+                    f"in a series, a function may have {most:,} values that are not read exactly, "
+                    f"not {gaps:,}: learn the prior without lags"
+                )
+            smoother = Smoother(prior, block.covariates, knowledge, links, self.deadline)
+            group = [[places[row] for row in piece] for piece in group]
+            for found in smoother(group, self.wanted_ess, DRAWS):
+                for batch in regressions.batches(knowledge, rows.new_tensor(list(found))):
+                    parts = zip(*(found[row] for row in batch.tolist()), strict=True)
+                    yield self._note(
+                        rows, block, knowledge, batch, Weighted(*map(torch.stack, parts))
+                    )
+
+    def _groups(self, pieces: list[list[int]]) -> Iterator[list[list[int]]]:
+        """Pieces of like lengths, whose particles fit in memory together."""
+        size = self.archive.observations.size * self.archive.prior.lags
+        if (longest := max(map(len, pieces))) * size > MAX_PIECE_VALUES:
+            raise ValueError(
+                f"{longest:,} functions in a row have gaps or noise, and with this prior at most "
+                f"{MAX_PIECE_VALUES // size:,} may: pass the series in parts"
+            )
+        group, total = list[list[int]](), 0
+        for piece in sorted(pieces, key=len):
+            if group and total + len(piece) * size > GROUP_VALUES:
+                yield group
+                group, total = [], 0
+            group.append(piece)
+            total += len(piece) * size
+        yield group
+
+    def _note(
+        self, rows: Tensor, block: Archive, knowledge: Knowledge, own: Tensor, found: Weighted
+    ) -> int:
+        """Of the functions at `own` in a `block` of the `rows`. Counts the newly converged."""
+        exact = knowledge.exact[own, None, None].to(found.draws)
+        surprise = Surprise.given(block.given, knowledge, own, found.draws)
+        has_gaps, rows = exact.isnan().flatten(1).any(1), rows[own]
+        self.keep(rows, found.draws.where(exact.isnan(), exact))
+        gained = int((found.converged & ~self.converged[rows]).sum())
+        self.done[rows], self.converged[rows] = True, found.converged | ~has_gaps
+        self.surprising[rows] = surprise.is_great & has_gaps
+        self.rhat[rows], self.ess[rows] = found.rhat.to(self.rhat), found.ess.to(self.ess)
+        return gained

@@ -1,0 +1,110 @@
+"""What is known of each of many functions, in the form that their samplers take."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from functools import cached_property, reduce
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyro_opflow.data.observations import NEAR, Observations
+from pyro_opflow.domains.detail import Detail
+from pyro_opflow.domains.interpolation import Stencil
+from pyro_opflow.domains.sizes import MAX_DENSE
+from pyro_opflow.flows.flow import Flow
+
+MAX_DESIGN = 2**25  # Readings, or gaps, times values: for one function.
+MAX_GAPS = 2048
+# In sd: the error of an exact reading that cannot be held fixed, and of one between grid points.
+STAND_IN, LEAST_NOISE = 1e-2, 1e-3
+
+
+class Problems(NamedTuple):
+    """Function i has the log likelihood ``constant[i] - |values[i] - design[i] @ u|² / 2``.
+
+    :ivar known: ``(problem, value)``: the values that are held fixed, and NaN for all others.
+    """
+
+    known: Tensor
+    design: Tensor
+    values: Tensor
+    constant: Tensor
+
+    def misfit(self, u: Tensor) -> Tensor:
+        """The sum of squares, for ``(walker, problem, value)`` functions."""
+        read = torch.einsum("wpn,prn->wpr", u, self.design.to(u))
+        return (read - self.values.to(u)).square().sum(-1).double()
+
+    def take(self, problems: Tensor) -> Problems:
+        return Problems(*(part[problems] for part in self))
+
+
+class Knowledge:
+    """Some functions' readings, as values that are `known` and as the `rest`, which have errors.
+
+    :param noise: Each channel's sd, or zero where its readings are exact.
+    :ivar exact: ``(function, value)``: the exact readings, of which most are `known`.
+    """
+
+    def __init__(self, prior: Any, observations: Observations, noise: Tensor) -> None:
+        self.detail, flow, points = prior.detail, prior.flow, prior.grid.size
+        noise, sd = (own.to(noise).repeat_interleave(points) for own in (noise, self.detail.sd))
+        stencil, is_exact = observations.others.stencil, noise == 0
+        repeats = (stencil.weights.amax(0) > 1 - NEAR) & is_exact[stencil.corners[0]]
+        self.exact = observations.keeping(repeats).nearest.where(is_exact, torch.nan)
+        gaps = self.exact.isnan().sum(1, keepdim=True)
+        is_held = (gaps <= most_gaps(observations.size)) & isinstance(flow, Flow)
+        vague = flow.vagueness(self.exact.double()) if isinstance(flow, Flow) else 0 * sd
+        self.known = self.exact.where(is_held & (vague == 0), torch.nan)
+        values = self.exact.where(self.known.isnan(), torch.nan).where(
+            is_exact, observations.values
+        )
+        self.rest = replace(observations.keeping(~repeats), values=values)
+        floor = (LEAST_NOISE * sd).where(self.exact.isnan(), STAND_IN * sd)
+        self.sd = noise.where(~is_exact, vague.where(vague > 0, floor))
+        most = min(MAX_DENSE, MAX_DESIGN // observations.size)
+        if (largest := int(self.rest.counts.max())) > most:
+            raise ValueError(
+                f"on this grid a function may have {most:,} readings, not {largest:,}, unless they "
+                f"are exact and leave at most {most_gaps(observations.size):,} gaps: use regress"
+            )
+
+    @cached_property
+    def gaps(self) -> Tensor:
+        """How many values of each function are not known."""
+        return self.known.isnan().sum(1)
+
+    def problems(self, rows: Tensor) -> Problems:
+        """With standard normal errors, which allow for what interpolation misses."""
+        readings = self.rest.readings(rows)
+        stencil = readings.stencil
+        both = torch.cat([stencil.design(self.rest.size), readings.values[..., None]], -1)
+        sd = self.sd[rows].gather(1, stencil.corners[0])
+        if stencil.off_grid.any():
+            tril = torch.linalg.cholesky(sd.square().diag_embed() + missed(self.detail, stencil))
+            both, sd = (
+                torch.linalg.solve_triangular(tril, both, upper=False),
+                tril.diagonal(0, 1, 2),
+            )
+        else:
+            both = both / sd[..., None]
+        constant = -((sd.log() + math.log(2 * math.pi) / 2) * readings.present).sum(1)
+        return Problems(self.known[rows], both[..., :-1], both[..., -1], constant)
+
+
+def most_gaps(size: int) -> int:
+    """Of a function with that many values, for the others to be held fixed."""
+    return min(MAX_GAPS, MAX_DESIGN // size)
+
+
+def missed(detail: Detail, stencil: Stencil) -> Tensor:
+    """The covariance of what a stencil over all the channels misses."""
+    (corners, weights), size = stencil, detail.grid.size
+    parts = (
+        detail.missed(channel, Stencil(corners % size, weights * (corners[0] // size == channel)))
+        for channel in range(len(detail.kernels))
+    )
+    return reduce(torch.add, parts)
