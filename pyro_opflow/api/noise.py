@@ -12,7 +12,6 @@ from pyro_opflow.api.regression import NOISE_LOG_SD, TYPICAL_NOISE, screen
 from pyro_opflow.api.surprise import DRAWS, Surprise, SurpriseWarning
 from pyro_opflow.data.options import channel_noise
 from pyro_opflow.domains.kernels import matern, minimise
-from pyro_opflow.mcmc.importance import weigh
 from pyro_opflow.ppl import regressions
 from pyro_opflow.ppl.problems import LEAST_NOISE
 from pyro_opflow.training.marginal import affordable, batches, log_density
@@ -46,7 +45,7 @@ def _pass_as_exact(archive: Archive, none: Tensor) -> bool:
     knowledge, prior, parts = archive.knowledge(none), archive.given, []
     for rows in regressions.batches(knowledge, archive.rows):
         target = regressions.Regressions.of(prior.take(rows), knowledge.problems(rows), math.inf)
-        for done, found in weigh(target, target.like, 2, DRAWS // 2, DRAWS, 0):
+        for done, found in regressions.weighed(target, DRAWS, DRAWS // regressions.CHAINS, 0):
             parts.append(Surprise.given(prior, knowledge, rows[done], found.draws))
     surprise = Surprise(*map(torch.cat, zip(*parts, strict=True)))
     rough, half = ~(surprise.size <= ROUGHER * surprise.chi_square(0)), len(archive) / 2

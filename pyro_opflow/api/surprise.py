@@ -16,6 +16,7 @@ from pyro_opflow.ppl.problems import Knowledge
 
 DRAWS = 32
 RARE = 3.7  # The normal score of one in ten thousand.
+SLACK = 2.0  # For each reading, as real functions stray further than a prior's own draws.
 
 
 class SurpriseWarning(UserWarning):
@@ -57,8 +58,7 @@ class Surprise(NamedTuple):
 
     @property
     def is_great(self) -> Tensor:
-        """Real functions stray further than a prior's own, so each reading gets a unit of slack."""
-        return self.size - 2 * self.error > self.chi_square(RARE) + self.readings
+        return self.size - 2 * self.error > self.chi_square(RARE) + SLACK * self.readings
 
 
 def spread_out(draws: Tensor) -> Tensor:

@@ -6,18 +6,20 @@ from torch.nn.functional import pad
 
 MAX_LOG_SCALE = 5.0
 MAX_LOG_SLOPE = 4.0
-SPLINE_RANGE = 4.0  # Beyond it the map is linear, so that no draw blows up.
+SPLINE_RANGE, TAIL_RANGE = 4.0, 3.0  # Beyond them the map is linear, so that no draw blows up.
+MIN_TAIL = 0.05  # A lighter one would lose its precision.
 
 
 def parameter_count(bins: int) -> int:
-    return 2 + max(3 * bins - 1, 0)
+    return 2 + max(3 * bins - 1, 1)
 
 
 class Spline:
     """An affine map of each value, after a rational-quadratic spline (Durkan et al., 2019).
 
-    :param parameters: A shift, a log-scale and, with bins, `3 * bins - 1` more, last.
-        All zeros give the identity.
+    :param parameters: A shift and a log-scale; then `3 * bins - 1` more for a spline, which is the
+        identity if they are zero. In its place, one more gives heavy tails, as
+        ``sinh(tail * x) / tail``.
     :param unit: What the outputs are measured in.
     """
 
@@ -26,11 +28,18 @@ class Spline:
         if unit is not None:
             self.shift, self.log_scale = self.shift / unit, self.log_scale - unit.log()
         self.scale, self.is_affine = self.log_scale.exp(), parameters.shape[-1] == 2
-        if not self.is_affine:
+        self.tail = None
+        if parameters.shape[-1] == 3:
+            self.tail = MIN_TAIL + (1 - MIN_TAIL) * (2 * parameters[..., 2] - 2).sigmoid()
+        elif not self.is_affine:
             self.knots = _knots(parameters[..., 2:])
 
     def __call__(self, x: Tensor) -> Tensor:
-        if not self.is_affine:
+        if self.tail is not None:
+            inner = x.clamp(-TAIL_RANGE, TAIL_RANGE)
+            rise = (self.tail * inner).exp()
+            x = ((rise - 1 / rise) / self.tail + (x - inner) * (rise + 1 / rise)) / 2
+        elif not self.is_affine:
             inner = x.clamp(-SPLINE_RANGE, SPLINE_RANGE)
             left, width, bottom, height, d0, d1 = self._segment(inner, side=0)
             t, slope = (inner - left) / width, height / width
@@ -44,6 +53,12 @@ class Spline:
         x = (y - self.shift) / self.scale
         if self.is_affine:
             return x, -self.log_scale
+        if self.tail is not None:
+            limit = (TAIL_RANGE * self.tail).sinh()
+            inner = (self.tail * x).clamp(-limit, limit)
+            slope = (1 + inner.square()).sqrt()
+            white = ((inner + slope).log() - inner / slope) / self.tail + x / slope
+            return white, -self.log_scale - slope.log()
         inner = x.clamp(-SPLINE_RANGE, SPLINE_RANGE)
         left, width, bottom, height, d0, d1 = self._segment(inner, side=1)
         rise, slope = ((inner - bottom) / height).clamp(0, 1), height / width

@@ -72,6 +72,13 @@ class Flow(OpFlowTransform):
     def is_linear(self) -> bool:
         return not (self.levels or self.output)
 
+    @property
+    def order(self) -> Tensor:
+        """The values in the order in which the levels make them."""
+        order: Any = self.colour.factor.order
+        size = self.units.loc.shape[-1]
+        return order if self.levels else torch.arange(size, device=self.units.loc.device)
+
     def free(self, functions: Tensor) -> Tensor:
         """Where flat `functions` lie before the `output` layers. Gaps stay gaps."""
         values = functions.nan_to_num(0)

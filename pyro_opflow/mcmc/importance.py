@@ -99,7 +99,9 @@ class Proposals(NamedTuple):
     @classmethod
     def first(cls, target: Target, position: Tensor, width: int) -> Proposals:
         count = position.shape[1]
-        parts = [target(own, gradient=False) for own in position.split(width // len(position), 1)]
+        parts = [
+            target(own, gradient=False) for own in position.split(1 + width // len(position), 1)
+        ]
         fits, values = (torch.cat([part[i] for part in parts], 1) for i in (0, 2))  # type: ignore[misc]
         fits = fits.nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE)
         return cls(position, values.nan_to_num(0, 0, 0), fits, 0 * fits + math.log(count), count)
@@ -149,13 +151,13 @@ class Proposals(NamedTuple):
 
 
 def weigh(
-    target: Target, like: Tensor, chains: int, draws: int, ess: float, budget: float
+    target: Target, like: Tensor, width: int, chains: int, draws: int, ess: float, budget: float
 ) -> Iterator[tuple[Tensor, Weighted]]:
     """The problems as their weights pass, or as it shows that `budget` proposals are too few.
 
-    :param like: ``(problem, walker, coordinate)``: as many positions as are evaluated at once.
+    :param like: ``(problem, walker, coordinate)``, as positions are.
+    :param width: How many positions to evaluate at once.
     """
-    width = like.shape[:2].numel()
 
     def carry_on(
         target: Target, made: Proposals, problems: Tensor

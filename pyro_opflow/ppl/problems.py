@@ -47,6 +47,7 @@ class Knowledge:
 
     :param noise: Each channel's sd, or zero where its readings are exact.
     :ivar exact: ``(function, value)``: the exact readings, of which most are `known`.
+    :ivar first_gaps: The turn, in the flow's order, of each function's first unknown value.
     """
 
     def __init__(self, prior: Any, observations: Observations, noise: Tensor) -> None:
@@ -65,6 +66,8 @@ class Knowledge:
         self.rest = replace(observations.keeping(~repeats), values=values)
         floor = (LEAST_NOISE * sd).where(self.exact.isnan(), STAND_IN * sd)
         self.sd = noise.where(~is_exact, vague.where(vague > 0, floor))
+        order = flow.order if isinstance(flow, Flow) else slice(None)
+        self.first_gaps = self.known.isnan()[:, order].byte().argmax(1)
         most = min(MAX_DENSE, MAX_DESIGN // observations.size)
         if (largest := int(self.rest.counts.max())) > most:
             raise ValueError(

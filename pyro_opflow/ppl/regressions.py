@@ -39,10 +39,12 @@ class Batched:
 
     :ivar like: ``(problem, walker, coordinate)``, as the walkers' positions are.
     :ivar places: For `pcn`, if the coordinates have a transport map.
+    :ivar size: Of a function.
     """
 
     like: Tensor
     places: Tensor | None
+    size: int
     deadline: float
 
     @property
@@ -103,7 +105,8 @@ class Regressions(Batched):
         elif isinstance(flow, Flow):
             transport = fit(flow, design[None], values[None, None])
         like = known.new_empty(len(known), 1, 1, dtype=prior.dtype).expand(-1, WALKERS, size)
-        return cls(like, transport and places[:, None], deadline, prior, problems, transport)
+        shared = like, transport and places[:, None], known.shape[1], deadline
+        return cls(*shared, prior, problems, transport)
 
     def evaluate(self, noise: Tensor, flow: Flow | None = None) -> tuple[Tensor, Tensor]:
         known, transport = self.problems.known.to(noise), self.transport
@@ -128,9 +131,10 @@ class Regressions(Batched):
         )
 
 
-def weighed(target: Batched, ess: float, draws: int) -> Found:
+def weighed(target: Batched, ess: float, draws: int, proposals: float = PROPOSALS) -> Found:
     """Each problem's importance sample, with `draws` for each chain, whether it passes or not."""
-    return weigh(target, target.like, CHAINS, draws, ess, PROPOSALS * ess)
+    width = capacity(target.like.device) * VALUES_AT_ONCE // target.size
+    return weigh(target, target.like, width, CHAINS, draws, ess, proposals * ess)
 
 
 def sampled(target: Batched, ess: float, draws: int) -> Found:
@@ -155,7 +159,8 @@ def batches(knowledge: Knowledge, rows: Tensor, kinds: Tensor | int = 0) -> Iter
         own = kinds == kind
         side = max(int(counts[own].max()), min(int(gaps[own].max()), MAX_HEAD), 1)
         most = min(VALUES_AT_ONCE // (WALKERS * size), MATRIX_NUMBERS // (max(size, side) * side))
-        turns = (gaps + counts)[own].argsort(stable=True)
+        # The levels before a batch's first gap are run only once.
+        turns = (knowledge.first_gaps[rows] * (1 + size) + counts)[own].argsort(stable=True)
         yield from rows[own][turns].split(capacity(rows.device) * max(1, most))
 
 

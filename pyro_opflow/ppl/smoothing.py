@@ -194,7 +194,7 @@ class Smoother:
         like = own.like[..., :1].expand(-1, -1, 1 + own.like.shape[-1])
         places = pad(own.places, (1, 0)) if own.places is not None else None
         parts = self.transition, own, ahead, history.transpose(0, 1), twists, contexts
-        return Step(like, places, self.deadline, *parts)
+        return Step(like, places, own.size, self.deadline, *parts)
 
     def _following(self, problems: Any, before: Tensor, context: Context | None) -> Regressions:
         """With a transport map that suits these ``(particle, problem, lag, value)`` histories."""

@@ -34,6 +34,7 @@ def compare(flow: Flow, data: Standard) -> FitReport:
         values = freed(examples.readings, stated)
         scale, noise = scale_and_noise(values, examples.grid, examples.atoms.varies, examples.dtype)
         plain = replace(examples, values=values, scale=scale, noise=noise, output=stated)
+    if plain is not examples or flow.levels:
         gaussian = copy.deepcopy(Standard(plain, data).gaussian()).double()
     readings, seen = examples.readings[examples.held_out], examples.seen[examples.held_out]
     values = freed(readings, examples.output).double()

@@ -2,18 +2,22 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.domains.ordering import levels
-from pyro_opflow.flows.sparse import conditionals
+from pyro_opflow.flows.sparse import conditionals, neighbour_count
 from pyro_opflow.training.validation import shuffled
 
 SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)
 FOLDS, ENOUGH_VALIDATION = 5, 200_000  # Folds stop once they have scored this many values.
 LOCAL_EXAMPLES = 4000
+FIRST_LOCAL, LOCAL_GAIN = 16, 0.02  # A turn in the order; and nats for each value.
 TELLING, FAINT, COHERENT = 12, 1e-3, 0.15
 
 
@@ -61,38 +65,72 @@ def smooth_covariance(values: Tensor, sites: Tensor, noise: Tensor) -> Callable[
     return covariance
 
 
-def best_factor(values: Tensor, sites: Tensor, noise: Tensor, kinds: Tensor) -> Tensor:
+def best_factor(
+    values: Tensor, sites: Tensor, noise: Tensor, kinds: Tensor, for_flow: bool
+) -> Tensor:
     """The Cholesky factor for `values` plus white `noise`; columns are in coarse-to-fine order.
 
     Each level's distribution given the coarser ones comes from the sample covariance, shrunk
     toward a smooth one by cross-validation. Few examples settle the coarse levels, while the
     fine ones, with many more coefficients, lean on the kernel.
+
+    :param for_flow: A flow scales each function's innovations, so calm functions count as much as
+        wild ones. To them the weights of far values may be mere noise, and a fine level then
+        follows its nearest neighbours alone.
     """
     size, ridge = values.shape[1], noise.double().square().diag()
-    covariance = covariance_of(values) + ridge
+    covariance, near = covariance_of(values) + ridge, _nearest_earlier(sites)
     smooth = smooth_covariance(values, sites, noise)(torch.arange(size, device=values.device))
-    losses = covariance.new_zeros(len(SHRINKAGES), size)
+    families: Any = [_dense_rows, partial(_local_rows, near=near)][: 1 + for_flow]
+    # By family, shrinkage and value: the Gaussian's loss, and one that no function's scale sways.
+    losses, sizes = covariance.new_zeros(2, len(families), len(SHRINKAGES), size)
     fold = shuffled(kinds) % FOLDS
-    for number in range(
-        min(int(fold.max()) + 1, math.ceil(ENOUGH_VALIDATION * FOLDS / values.numel()))
-    ):
+    folds = min(int(fold.max()) + 1, math.ceil(ENOUGH_VALIDATION * FOLDS / values.numel()))
+    for number in range(folds):
         learning, unseen = values[fold != number], values[fold == number][:4000]
         own = covariance_of(learning) + ridge
         unseen = unseen.double() - learning.mean(0) + noise * torch.randn_like(unseen)
-        for row, shrinkage in zip(losses, SHRINKAGES, strict=True):
-            tril = torch.linalg.cholesky(own.lerp(smooth, shrinkage))
-            white = torch.linalg.solve_triangular(tril, unseen.T, upper=False)
-            row += white.square().mean(1) / 2 + tril.diagonal().log()
+        for (i, family), (j, shrinkage) in product(enumerate(families), enumerate(SHRINKAGES)):
+            white, sd = family(own.lerp(smooth, shrinkage), unseen.T)
+            losses[i, j] += white.square().mean(1) / 2 + sd.log()
+            sizes[i, j] += ((white * sd[:, None]).square() + ridge.diag()[:, None]).log().mean(
+                1
+            ) / 2
 
     # Row i of the inverse factor is the conditional distribution of value i.
     inverse, eye = torch.zeros_like(covariance), torch.eye(size).to(covariance)
     for level in levels(size):
-        shrinkage, seen = SHRINKAGES[int(losses[:, level].sum(1).argmin())], slice(level.stop)
-        tril = torch.linalg.cholesky(covariance[seen, seen].lerp(smooth[seen, seen], shrinkage))
-        inverse[level, seen] = torch.linalg.solve_triangular(
-            tril, eye[level, seen], upper=False, left=False
-        )
+        best, seen = losses[..., level].sum(-1).argmin(1), slice(level.stop)
+        errors = sizes[range(len(best)), best, level].mean(1) / folds
+        choice = int(level.start >= FIRST_LOCAL and errors[-1] < errors[0] - LOCAL_GAIN)
+        own = covariance[seen, seen].lerp(smooth[seen, seen], SHRINKAGES[int(best[choice])])
+        inverse[level, seen] = families[choice](own, eye[seen, seen])[0][level]
     return torch.linalg.solve_triangular(inverse, eye, upper=False)
+
+
+def _dense_rows(covariance: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+    """The surprise of each value of some `columns`, given all earlier ones; and its sd."""
+    tril = torch.linalg.cholesky(covariance)
+    return torch.linalg.solve_triangular(tril, columns, upper=False), tril.diagonal()
+
+
+def _local_rows(covariance: Tensor, columns: Tensor, near: Tensor) -> tuple[Tensor, Tensor]:
+    """The same, given those that are `near`."""
+    own = torch.arange(len(covariance), device=near.device)[:, None]
+    index = torch.cat([near[: len(own)], own], 1)
+    index, present = index.clamp(min=0), index >= 0
+    weights, sd = conditionals(covariance[index[..., None], index[:, None]], present)
+    means = sum(weight[:, None] * columns[i] for weight, i in zip(weights.T, index.T, strict=False))
+    return (columns - means) / sd[:, None], sd
+
+
+def _nearest_earlier(sites: Tensor) -> Tensor:
+    """For each value a few of them, or -1 where there are too few."""
+    count = neighbour_count(sites.shape[1] - 1, len(sites[:, 0].unique())) // 3
+    distances = torch.cdist(sites[:, 1:], sites[:, 1:])
+    distances += torch.full_like(distances, torch.inf).triu()
+    distances, index = distances.sort(stable=True)
+    return index.where(distances.isfinite(), -1)[:, :count]
 
 
 def local_covariances(

@@ -89,11 +89,11 @@ class Levels:
         unseen = held_out._batch(level, rows.expand(repeats, -1))
 
         @torch.no_grad()
-        def gains(network: nn.Module) -> Tensor:
+        def gains(network: nn.Module | None) -> Tensor:
             return _gains(network, unseen).mean(0)
 
-        network = self._network(level)
-        before = gains(network)
+        # A new network has slightly heavy tails, so it is measured against none at all.
+        network, before = self._network(level), gains(None)
         objective = self._objective(level, MAX_STEPS, lambda own: -gains(own).mean().item())
         steps, gain = trainer.minimise(network, objective), gains(network) - before
         pays = trainer.group.agree(bool(gain.mean() > max(gain.std() / count**0.5, TOLERANCE)))
@@ -165,12 +165,14 @@ def _coupling(level: slice, conditioner: nn.Module) -> Coupling:
     return Coupling(positions[: level.start], positions[level], conditioner)
 
 
-def _gains(network: nn.Module, batch: Batch) -> Tensor:
+def _gains(network: nn.Module | None, batch: Batch) -> Tensor:
     """Over the Gaussian, in nats per value, for each function."""
     innovations, seen, base, *parts = batch
     coarser, own = innovations.tensor_split([-seen.shape[-1]], -1)
     given = coarser, Context(*parts) if parts else None
-    parameters = improved(base, network, *given) if base.numel() else network(*given)
+    parameters = base if base.numel() else own.new_zeros(2)
+    if network:
+        parameters = improved(base, network, *given) if base.numel() else network(*given)
     white, log_slopes = Spline(parameters).inverse(own)
     return ((log_slopes + (own**2 - white**2) / 2) * seen).mean(-1)
 

@@ -43,7 +43,7 @@ class Standard:
         new.values = self.values - shift
         return new
 
-    def factor(self, rows: Tensor, context: Context | None = None) -> Factor:
+    def factor(self, rows: Tensor, context: Context | None = None, for_flow: bool = True) -> Factor:
         """Of the best Gaussian for the functions of a mask, or for what their `context` leaves."""
         examples, (_, edges, lengthscale) = self.examples, self.layout
         values, kinds, head, noise = (
@@ -55,7 +55,9 @@ class Standard:
         if context:
             values = values.sub_(context.loc[rows]).div_(context.scale[rows])
             noise = noise * context.scale.pow(-2).mean(0).sqrt()
-        tril = best_factor(values[:, head], self.sites[head], noise[head], kinds).to(values)
+        tril = best_factor(values[:, head], self.sites[head], noise[head], kinds, for_flow).to(
+            values
+        )
         if len(edges) == 1:
             return DenseFactor(tril)
         count = neighbour_count(examples.grid.ndim, examples.channel_count)
@@ -75,7 +77,7 @@ class Standard:
 
     def gaussian(self) -> Flow:
         """The best one for the examples that are not held out."""
-        return self.flow(self.factor(~self.examples.held_out))
+        return self.flow(self.factor(~self.examples.held_out, for_flow=False))
 
 
 def _layout(examples: Examples) -> tuple[Tensor, list[int], Tensor]:

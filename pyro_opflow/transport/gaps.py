@@ -46,7 +46,7 @@ class Gaps(NamedTuple):
 
     @classmethod
     def of(cls, flow: Flow, functions: Tensor) -> Gaps:
-        order, unknown = _order(flow), functions.isnan()
+        order, unknown = flow.order, functions.isnan()
         output = nn.Sequential(*flow.output)
         known = flow.free(functions.double()).where(~unknown, 0)
         with torch.enable_grad():
@@ -86,7 +86,7 @@ class GapTransport:
     def __init__(
         self, flow: Flow, gaps: Gaps, design: Tensor, values: Tensor, sketch: Sketch
     ) -> None:
-        self.flow, self.gaps, self.sketch, self.order = flow, gaps, sketch, _order(flow)
+        self.flow, self.gaps, self.sketch, self.order = flow, gaps, sketch, flow.order
         self.design, self.values, self.colour = design, values, flow.colour.in_float64()
         (middle, slopes, sd), (_, slots, used, effects, _, sizes) = sketch, gaps
         unit, dtype = sd.gather(1, slots).where(used, 1), flow.units.loc.dtype
@@ -226,13 +226,6 @@ class GapTransport:
 
 def _times(matrices: Tensor, vectors: Tensor) -> Tensor:
     return torch.einsum("pij,wpj->wpi", matrices, vectors)
-
-
-def _order(flow: Flow) -> Tensor:
-    order: Any = flow.colour.factor.order
-    return (
-        order if flow.levels else torch.arange(math.prod(flow.shape), device=flow.units.loc.device)
-    )
 
 
 def _edges(flow: Flow) -> list[tuple[int, int]]:

@@ -56,6 +56,9 @@ class Level:
         centre = trust * miss / sd
         if spline.is_affine:
             return centre, width
+        if spline.tail is not None:  # It bends too gently to need pieces.
+            ends = spline.inverse(middle + sd * torch.stack([centre - width, centre + width]))[0]
+            return ends.mean(0), ((ends[1] - ends[0]) / 2).maximum(width / 20)
         exact_centre, exact_width = _through_spline(spline, middle + miss, precision.rsqrt())
         return centre.lerp(exact_centre, trust), width.lerp(exact_width, trust)
 

@@ -102,6 +102,7 @@ def test_channels_are_matched_by_name_wherever_they_stand():
 def test_functions_that_fall_short_are_flagged(gp, monkeypatch):
     monkeypatch.setattr(regressions, "SAMPLER", replace(regressions.SAMPLER, steps=4))
     monkeypatch.setattr(importance, "MAX_PARETO_K", -np.inf)
+    monkeypatch.setattr(regressions.weighed, "__defaults__", (0,))
     with pytest.warns(opflow.ConvergenceWarning, match="2 of 2 functions did not converge"):
         result = opflow.impute(gp, gappy(regimes(2)), noise=0.1, **QUIET)
     assert not result.sample_stats["converged"].any() and not result.posterior.converged
@@ -113,7 +114,7 @@ def test_functions_that_fall_short_are_flagged(gp, monkeypatch):
         (np.ones((2, 11)), 1, r"shape \(n, 12\)"),
         (np.ones((2, 3, 12)), 1, "3 channels"),
         (np.ones((0, 12)), 1, "but hold 0"),
-        (np.ones((2, 12)), 0, "must be positive"),
+        (np.ones((2, 12)), -1, "not negative"),
         (pd.DataFrame(np.ones((2, 12)), columns=AXIS + 6), 1, "on other points"),
         (np.broadcast_to(np.float32(1), (400_000, 12)), 1, "at a time"),
     ],

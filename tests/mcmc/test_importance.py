@@ -9,8 +9,6 @@ from pyro_opflow.mcmc.importance import pareto_k, weigh
 class Readings:
     """Each problem reads all its coordinates as 1, with its own noise."""
 
-    budget = 200
-
     def __init__(self, noise):
         self.noise = noise
 
@@ -34,13 +32,15 @@ def test_pareto_k_is_near_the_likeliest_shape_of_the_tail():
     assert not pareto_k(1e-6 * logs).any()
 
 
-def test_easy_problems_pass_with_the_right_draws_and_a_hard_one_is_given_up():
-    noise = torch.tensor([1e4, 2.0, 0.02, 1.0])
-    found = {}
-    for problems, sample in weigh(Readings(noise), torch.empty(4, 64, 3), 4, 64, 400):
-        assert (sample.ess >= 400).all() and (sample.rhat < 1.02).all()
-        found |= zip(problems.tolist(), sample.draws, strict=True)
-    assert found.keys() == {0, 1, 3}
-    for problem, draws in found.items():
-        variance = float(1 / (1 + noise[problem] ** -2))
-        assert_posterior(draws, 1 - variance, variance**0.5)
+def test_problems_pass_with_the_right_draws_and_evidence_or_are_given_up():
+    noise, found = torch.tensor([1e4, 2.0, 0.1, 1e-9]), {}
+    for problems, sample in weigh(Readings(noise), torch.empty(4, 1, 3), 999, 4, 64, 400, 60_000):
+        found |= zip(problems.tolist(), zip(*sample, strict=True), strict=True)
+    for problem, (draws, rhat, ess, converged, log_evidence) in found.items():
+        assert converged == (problem < 3)
+        if converged:
+            variance = float(1 / (1 + noise[problem] ** -2))
+            assert ess >= 400 and rhat < 1.02
+            assert_posterior(draws, 1 - variance, variance**0.5)
+            truth = 1.5 * (np.log(variance) - variance / noise[problem] ** 2)
+            assert abs(log_evidence - truth) < 0.2
