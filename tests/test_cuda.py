@@ -143,6 +143,21 @@ def test_every_verb_gives_the_posterior_of_a_learned_prior(learned):
         assert_posterior(chains, *truth(learned), slack=0.02)
 
 
+def test_exact_gaps_their_evidence_and_a_series_agree_with_the_cpu():
+    prior, gappy = opflow.fit(cuda(regimes(400)), HOURS, lags=1, **QUIET), regimes(5, seed=9)
+    gappy[1, 9:] = gappy[2, :2] = gappy[4, 5] = np.nan
+    priors, gaps = (prior, prior.to("cpu")), np.isnan(gappy)
+    ours, theirs = (
+        opflow.impute(own, gappy, **QUIET).posterior["u"].values[:, :, gaps] for own in priors
+    )
+    assert_posterior(ours, theirs.mean((0, 1)), theirs.std((0, 1)), slack=0.3)
+    np.testing.assert_allclose(
+        *(opflow.log_evidence(own, gappy, **QUIET) for own in priors), atol=0.3
+    )
+    series = prior.series(3, before=gappy[0])
+    assert series.log_prob(series.sample((5,))).isfinite().all()
+
+
 def test_a_model_of_ones_own_with_torchs_default_device(learned):
     def model():
         u = pyro.sample("u", learned)

@@ -218,6 +218,20 @@ def test_impute(gp, learned, noise):
     assert np.isfinite(opflow.impute(prior, gappy, noise=noise, **QUIET).posterior["u"]).all()
 
 
+def test_series_summaries_and_evidence(device):
+    data = there(coarse(regimes(60)))
+    prior = opflow.fit(data, COARSE, covariates={"turn": np.arange(60)}, lags=1, **QUIET)
+    series = prior.series(2, {"turn": 3}, before=data[:1])
+    assert series.log_prob(series.sample()).isfinite()
+    gappy, options = (
+        data[:2].masked_fill(data[:2] > 0.5, torch.nan),
+        {"covariates": {"turn": 3}, "noise": 0, **QUIET},
+    )
+    assert np.isfinite(opflow.impute(prior, gappy, summaries=[0.5], **options).summary["u"]).all()
+    assert opflow.fill(prior, gappy, **options).isfinite().all()
+    assert np.isfinite(opflow.log_evidence(prior, gappy, **options)).all()
+
+
 def test_check_and_f2id(gp):
     data = gp.sample((10,))
     pyplot.close(opflow.check(gp, data, readings=3, **QUIET).plot())

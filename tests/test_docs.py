@@ -15,7 +15,7 @@ from experiments.__main__ import main as run_experiments
 from pyro_opflow.api import archive, check
 from pyro_opflow.mcmc import cycle, driver, importance
 from pyro_opflow.mcmc.stopping import Ending, Stop
-from pyro_opflow.ppl import mode, regressions, target
+from pyro_opflow.ppl import mode, regressions, smoothing, target
 from pyro_opflow.training import gaps, kernel_regression, relevance
 from pyro_opflow.training.loop import Trainer
 
@@ -54,7 +54,10 @@ def reduced(monkeypatch, tmp_path):
     monkeypatch.setattr(relevance, "STEPS", 3)
     monkeypatch.setattr(kernel_regression, "MAX_CENTRES", 64)
     monkeypatch.setattr(archive, "MOMENT_DRAWS", 1024)
-    monkeypatch.setattr(importance, "FIRST", 128)
+    monkeypatch.setattr(importance, "SURPLUS", 0.05)
+    monkeypatch.setattr(importance, "pareto_k", lambda logs: 0 * logs[:, 0])
+    monkeypatch.setattr(importance.Proposals, "ess", lambda own, _: 0 * own.mixture[:, 0] + 1e6)
+    monkeypatch.setattr(smoothing, "MOVES", 0)
     monkeypatch.setattr(regressions, "BUDGET", 1)
     monkeypatch.setattr(check, "MAX_FUNCTIONS", 8)
     monkeypatch.setattr(mode, "SHARED_STEPS", 3)

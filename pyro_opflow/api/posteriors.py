@@ -121,11 +121,7 @@ class Posteriors:
     def _series(self) -> Iterator[int]:
         prior, earlier = self.archive.prior, self.archive.earlier()
         before, later = ancestors(earlier, prior.lags), successors(earlier)
-        pieces = [
-            piece
-            for piece in pieces_of(self.unknown, earlier, prior.lags)
-            if not self.done[piece].all()
-        ]
+        pieces = pieces_of(~self.done, self.unknown, earlier, prior.lags)
         for group in self._groups(pieces):
             own = earlier.new_tensor([row for piece in group for row in piece])
             rows = torch.cat([own, before[own].flatten(), later[own]]).unique()

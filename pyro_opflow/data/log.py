@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from pyro_opflow.data.labelled import Labelled
 from pyro_opflow.data.matching import Channels
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.points import seconds_of
@@ -47,8 +48,11 @@ class Log:
                 "sensor and a time stamp: use set_index first"
             )
         stamps: Any = levels[timed[0]]
-        if stamps.hasnans:
-            raise ValueError(f"row {stamps.isna().argmax()} of the log has no time stamp")
+        if (unnamed := table.index.to_frame().isna().any(axis=1).to_numpy()).any():
+            raise ValueError(
+                f"row {unnamed.argmax()} of the log lacks its time stamp or its sensor"
+            )
+        Labelled.of(table, "the log")  # It names any column that holds no numbers.
         self.table, self._level = table, timed[0]
         self._stamps, self._clock = stamps, stamps.tz_localize(None)
         self._sensors = table.index.get_level_values(1 - timed[0]) if len(levels) > 1 else None
@@ -137,9 +141,11 @@ class Log:
         if count < 2:
             raise ValueError(f"a period of {self.period} must hold at least two steps of the log")
         check_size(count)
-        phases = pd.Series((self._clock - MONDAY) % (self.period / count)).value_counts(True)
-        phase = phases.index[0] if phases.iloc[0] > 0.5 else pd.Timedelta(0)
-        return pd.timedelta_range(phase, periods=count, freq=self.period / count, name="time")
+        # The stamps' usual place within a step, to a sixtieth of it: a mean on the circle.
+        step = self.period / count
+        mean = np.exp(2j * np.pi * np.asarray((self._clock - MONDAY) % step / step)).mean()
+        phase = step * (round(30 * np.angle(mean) / np.pi) % 60 * int(abs(mean) > 0.5)) / 60
+        return pd.timedelta_range(phase, periods=count, freq=step, name="time")
 
     def _rounded(self, points: pd.TimedeltaIndex) -> tuple[pd.DatetimeIndex, pd.TimedeltaIndex]:
         """Each row's period, and its step in that."""
@@ -164,8 +170,16 @@ class Log:
 
 
 def _times(level: pd.Index) -> pd.DatetimeIndex | None:
-    own = level if isinstance(level, pd.DatetimeIndex) else as_coordinates(level)
-    return own if kind_of(own) in (DATE, ZONED) else None
+    own = as_coordinates(level)
+    if kind_of(own) != ZONED:
+        return own if kind_of(own) == DATE else None
+    try:
+        return pd.DatetimeIndex(level)  # With its own clock, and not in UTC.
+    except (TypeError, ValueError):
+        raise ValueError(
+            "the log's stamps have several offsets, but no time zone that says when its clocks "
+            "change: convert them, as in pd.to_datetime(stamps, utc=True).tz_convert('Europe/Rome')"
+        ) from None
 
 
 def _floor(times: pd.DatetimeIndex, period: pd.Timedelta) -> pd.DatetimeIndex:

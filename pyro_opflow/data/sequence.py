@@ -79,12 +79,25 @@ def ancestors(earlier: Tensor, count: int) -> Tensor:
     return torch.stack(columns, 1)
 
 
+def latest(labels: pd.Index, step: dict[str, float], count: int) -> Tensor:
+    """``(chain, count)``: the positions of each chain's last functions, or -1 past a break."""
+    places, _, chains = _places(labels)
+    last = torch.tensor(pd.Series(places).groupby(chains).idxmax().to_numpy())
+    before = ancestors(Links.of(labels, [], None, step).earlier, count)
+    return torch.cat([before[last, 1:], last[:, None]], 1)
+
+
 def _places(labels: pd.Index) -> tuple[np.ndarray, str, np.ndarray]:
     """Where each lies in its chain, the unit of that if it has one, and the number of the chain."""
     levels = [labels.get_level_values(i) for i in range(labels.nlevels)]
     coordinates = [numbered(as_coordinates(own)) for own in levels]
     kinds = list(map(kind_of, coordinates))
     timed = max(range(len(kinds)), key=lambda i: (kinds[i] in (DATE, ZONED), kinds[i] != TEXT, i))
+    if kinds[timed] != TEXT and kinds.count(kinds[timed]) > 1:
+        raise ValueError(
+            f"it is not clear which of the labels {list(labels.names)} counts the time: make that "
+            "one dates, or the others text"
+        )
     others = [own for i, own in enumerate(levels) if i != timed]
     chains = pd.MultiIndex.from_arrays(others).factorize()[0] if others else np.zeros(len(labels))
     if kinds[timed] == TEXT or is_default(labels):

@@ -1,6 +1,6 @@
 """The coarse-to-fine order of a function's values, and their neighbours in it."""
 
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from pyro_opflow.domains.grid import Grid
 
 FIRST_EDGES = 0, 1, 2, 3, 4, 6, 8, 12
+BITS = 16
 
 
 def coarse_to_fine(
@@ -51,6 +52,14 @@ def levels(size: int) -> list[slice]:
     """Runs of 1, 1, 1, 1, 2, 2, 4, 4, 16, 32, ... positions. The last takes in a remainder."""
     edges = *FIRST_EDGES, *(2**power for power in range(4, size.bit_length()))
     return [slice(*pair) for pair in pairwise([*(e for e in edges if 1.25 * e <= size), size])]
+
+
+def along_a_curve(points: Tensor) -> Tensor:
+    """Each point's turn on Morton's curve through the unit cube, any run of which is a patch."""
+    cells, key = (points * (2**BITS - 1)).long(), 0
+    for bit, axis in product(reversed(range(BITS)), cells.T):
+        key = 2 * key + (axis >> bit & 1)
+    return key.argsort(stable=True).argsort()  # type: ignore[attr-defined]
 
 
 def nearest(source: Tensor, target: Tensor, count: int) -> Tensor:

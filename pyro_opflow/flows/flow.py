@@ -86,15 +86,16 @@ class Flow(OpFlowTransform):
             values = layer.free(values)
         return values.where(~functions.isnan(), torch.nan)
 
-    def vagueness(self, functions: Tensor) -> Tensor:
-        """For readings on a warp's floor, which stand for any score below it, how far under them
-        draws may lie. Zero for all others."""
+    def floors(self, functions: Tensor) -> tuple[Tensor, Tensor]:
+        """A reading on a warp's floor stands for any score below it. For those, where the flow has
+        that floor, and how far under it draws may lie. Both are NaN for all other readings."""
         warp = next((layer for layer in self.output if isinstance(layer, Warp)), None)
         if warp is None:
-            return torch.zeros_like(functions[:1]).expand_as(functions)
+            return (torch.full_like(functions[:1], torch.nan).expand_as(functions),) * 2
         side = warp.flat_side.repeat_interleave(functions.shape[-1] // len(warp.slopes))
-        ends = nn.Sequential(*self.output)(torch.stack([0 * side, 3 * side]).to(functions))
-        return ends.diff(dim=0).abs() * (self.free(functions).abs() < ON_THE_FLOOR)
+        floor, under = nn.Sequential(*self.output)(torch.stack([0 * side, 3 * side]).to(functions))
+        is_there = (self.free(functions).abs() < ON_THE_FLOOR) & (side != 0)
+        return floor.where(is_there, torch.nan), (floor - under).abs().where(is_there, torch.nan)
 
     def colouring(self, factor: Factor) -> OpFlowTransform:
         # Whitening undoes the latent process's colouring, so both are skipped.

@@ -83,8 +83,8 @@ class Cycle:
     def adapt(
         self, potential: Potential, state: State, tuning: Tuning, thorough: bool
     ) -> tuple[State, Tuning]:
-        quick = QUICK if self.places is None else BESIDE_PCN
-        longest, most_steps = THOROUGH if thorough else quick
+        alone = THOROUGH if thorough else QUICK
+        longest, most_steps = alone if self.places is None else BESIDE_PCN
         metric, step_size, length, window, memory, trail, modes, *_ = tuning
         position, gradient = memory.unbind(1)
         score = state.beta[..., None].to(gradient) * gradient - position

@@ -22,7 +22,8 @@ SURPLUS, GROWTH = 1.15, (1.3, 2.5)  # Over the proposals that seem needed; and t
 FAIR_TRIAL = 0.1  # The share of its budget before which no problem is given up.
 MAX_PARETO_K = 0.7  # Past it an estimate is unreliable (Vehtari et al., 2024).
 EQUAL = 1e-2  # Log weights that differ by less do so by rounding, and have no tail.
-MAX_FITTED, MAX_NUMBERS = 128, 2**25  # Coordinates of a fitted proposal; and numbers held at once.
+FITTED = 32  # The first coordinates, to which a proposal is fitted. The others stay as they are.
+MAX_NUMBERS = 2**25
 IMPOSSIBLE = -1e300
 
 
@@ -76,6 +77,7 @@ class Student(NamedTuple):
 
     def log_ratio(self, position: Tensor) -> Tensor:
         """Of its density, times its count of draws, over the standard normal's."""
+        position = position[..., :FITTED]
         own = ((position - self.centre) @ self.axes.mT / self.scales).square().sum(-1).double()
         half, size = self.freedom / 2, position.shape[-1] / 2
         constant = math.lgamma(half + size) - math.lgamma(half) - size * math.log(half)
@@ -107,13 +109,9 @@ class Proposals(NamedTuple):
         return cls(position, values.nan_to_num(0, 0, 0), fits, 0 * fits + math.log(count), count)
 
     def extended(self, target: Target, count: int, width: int) -> Proposals:
-        if self.position.shape[-1] > MAX_FITTED:
-            position = torch.randn_like(self.position[:, :1].expand(-1, count, -1))
-            new, plain = Proposals.first(target, position, width), self.plain + count
-            *whole, fits = (torch.cat(pair, 1) for pair in zip(self[:3], new[:3], strict=True))
-            return Proposals(whole[0], whole[1], fits, 0 * fits + math.log(plain), plain)
-        student = Student.fit(self.position, self.log_weights, count)
-        new = Proposals.first(target, student.draw(), width)
+        student = Student.fit(self.position[..., :FITTED], self.log_weights, count)
+        rest = torch.randn_like(self.position[:, :1, FITTED:].expand(-1, count, -1))
+        new = Proposals.first(target, torch.cat([student.draw(), rest], -1), width)
         mixture = 0 * new.mixture + math.log(self.plain)
         for earlier in self.students:
             mixture = mixture.logaddexp(earlier.log_ratio(new.position))

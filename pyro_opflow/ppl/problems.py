@@ -58,14 +58,18 @@ class Knowledge:
         self.exact = observations.keeping(repeats).nearest.where(is_exact, torch.nan)
         gaps = self.exact.isnan().sum(1, keepdim=True)
         is_held = (gaps <= most_gaps(observations.size)) & isinstance(flow, Flow)
-        vague = flow.vagueness(self.exact.double()) if isinstance(flow, Flow) else 0 * sd
-        self.known = self.exact.where(is_held & (vague == 0), torch.nan)
-        values = self.exact.where(self.known.isnan(), torch.nan).where(
-            is_exact, observations.values
+        floor = depth = torch.full_like(sd, torch.nan).expand_as(self.exact)
+        if isinstance(flow, Flow):
+            floor, depth = flow.floors(self.exact.double())
+        self.known = self.exact.where(is_held & floor.isnan(), torch.nan)
+        values = floor.where(~floor.isnan(), self.exact).where(self.known.isnan(), torch.nan)
+        self.rest = replace(
+            observations.keeping(~repeats), values=values.where(is_exact, observations.values)
         )
-        self.rest = replace(observations.keeping(~repeats), values=values)
-        floor = (LEAST_NOISE * sd).where(self.exact.isnan(), STAND_IN * sd)
-        self.sd = noise.where(~is_exact, vague.where(vague > 0, floor))
+        least = (LEAST_NOISE * sd).where(self.exact.isnan(), STAND_IN * sd)
+        self.sd = noise.where(~is_exact, depth.where(~floor.isnan(), least))
+        # A reading on a floor has a chance, and not a density.
+        self.constant = (depth.log() + math.log(2 * math.pi) / 2).nansum(1)
         order = flow.order if isinstance(flow, Flow) else slice(None)
         self.first_gaps = self.known.isnan()[:, order].byte().argmax(1)
         most = min(MAX_DENSE, MAX_DESIGN // observations.size)
@@ -94,7 +98,9 @@ class Knowledge:
             )
         else:
             both = both / sd[..., None]
-        constant = -((sd.log() + math.log(2 * math.pi) / 2) * readings.present).sum(1)
+        constant = self.constant[rows] - (
+            (sd.log() + math.log(2 * math.pi) / 2) * readings.present
+        ).sum(1)
         return Problems(self.known[rows], both[..., :-1], both[..., -1], constant)
 
 

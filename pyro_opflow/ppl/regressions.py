@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.devices import capacity
+from pyro_opflow.domains.ordering import along_a_curve
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc import tempering
 from pyro_opflow.mcmc.cycle import Cycle
@@ -81,7 +82,10 @@ class Batched:
 
 @dataclass(frozen=True)
 class Regressions(Batched):
-    """Functions that are independent of each other. Its values are the flattened functions."""
+    """Functions that are independent of each other. Its values are the flattened functions.
+
+    With a transport map, the coordinates run from coarse to fine.
+    """
 
     prior: Any
     problems: Problems
@@ -103,7 +107,7 @@ class Regressions(Batched):
             transport = GapTransport.fit(flow, known, design, values, flows)
             places, size = transport.places(places[0]), transport.size
         elif isinstance(flow, Flow):
-            transport = fit(flow, design[None], values[None, None])
+            transport, places = fit(flow, design[None], values[None, None]), places[:, flow.order]
         like = known.new_empty(len(known), 1, 1, dtype=prior.dtype).expand(-1, WALKERS, size)
         shared = like, transport and places[:, None], known.shape[1], deadline
         return cls(*shared, prior, problems, transport)
@@ -114,7 +118,9 @@ class Regressions(Batched):
             u, weight = transport(noise, flow)
             u = u.where(known.isnan(), known)
         elif transport:
-            white = noise.unflatten(-1, self.prior.white_shape)
+            white = noise[..., self.prior.flow.order.argsort()].unflatten(
+                -1, self.prior.white_shape
+            )
             u, weight = transport(white, noise.new_ones(len(noise), 1))
         else:
             u = self.prior.from_white(noise.unflatten(-1, self.prior.white_shape))
@@ -166,4 +172,5 @@ def batches(knowledge: Knowledge, rows: Tensor, kinds: Tensor | int = 0) -> Iter
 
 def places_on(prior: Any, count: int) -> Tensor:
     """Where each of `count` values of flattened functions lies in its own, from 0 to 1."""
-    return torch.arange(count, device=prior.device) % prior.grid.size / prior.grid.size
+    turns = along_a_curve(prior.grid.unit_points).to(prior.device)
+    return turns.repeat(count // len(turns)) / len(turns)

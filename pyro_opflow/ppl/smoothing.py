@@ -85,10 +85,14 @@ class Step(Batched):
         )
 
 
-def pieces_of(unknown: Tensor, earlier: Tensor, lags: int) -> list[list[int]]:
-    """The functions that have `unknown` values, in runs; each with the `lags` - 1 after it."""
-    before = ancestors(earlier, lags)[:, 1:]
-    active, later = unknown | (unknown[before] & (before >= 0)).any(1), successors(earlier)
+def pieces_of(gappy: Tensor, unknown: Tensor, earlier: Tensor, lags: int) -> list[list[int]]:
+    """Runs of the `gappy` functions, and of those after them that their twists do not settle.
+
+    :param unknown: Whether a function has values that are not held fixed, such as dry ones.
+    """
+    before, later = ancestors(earlier, lags), successors(earlier)
+    follows = gappy[before] & (before >= 0)
+    active = gappy | follows[:, 1:].any(1) | (follows[:, 0] & unknown)
     following = later.where(active[later], -1).tolist()
     pieces = [
         [row] for row in (active & ~(active[earlier] & (earlier >= 0))).nonzero()[:, 0].tolist()
@@ -118,7 +122,7 @@ class Smoother:
         self.prior, self.covariates, self.knowledge = prior, covariates, knowledge
         self.earlier, self.later, self.deadline = earlier, successors(earlier), deadline
         self.transition, self.context = prior.transition, prior.transition.context(covariates)
-        self.known = pad(knowledge.known.to(prior.dtype), (0, 0, 0, 1), value=torch.nan)
+        self.known = pad(knowledge.exact.to(prior.dtype), (0, 0, 0, 1), value=torch.nan)
         self.before = ancestors(earlier, prior.lags)
 
     def __call__(

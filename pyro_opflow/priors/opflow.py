@@ -12,7 +12,6 @@ from os import PathLike
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from pyro.distributions import TransformedDistribution
 from torch import Tensor
@@ -20,7 +19,12 @@ from torch import Tensor
 from pyro_opflow.covariates.response import Context, Response
 from pyro_opflow.data.covariate import Covariate
 from pyro_opflow.data.covariates import read_rows
+from pyro_opflow.data.functions import read_functions
+from pyro_opflow.data.labelled import CONTAINERS
+from pyro_opflow.data.log import Log
 from pyro_opflow.data.points import with_units
+from pyro_opflow.data.sequence import latest
+from pyro_opflow.data.tables import is_long
 from pyro_opflow.devices import check_float64
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.grid import Grid
@@ -159,6 +163,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         :param covariates: A row for each of them, as for `given`, if the prior follows any.
         :param before: The last functions that are known, ``(..., function, *event shape)``, with
             the latest last. They have no gaps. Any leading dimensions are a batch.
+            Labelled rows and a `Log` go by their times, and their sensors are a batch.
         """
         if not isinstance(n, Integral) or int(n) < 1:
             raise ValueError(f"n must be a whole number, at least 1; got {n!r}")
@@ -196,11 +201,21 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         return read_rows(covariates, self.needed())[0]
 
     def _history(self, before: Any) -> Tensor:
-        if isinstance(before, pd.DataFrame) and isinstance(before.index, pd.DatetimeIndex):
-            before = before.sort_index()
-        flat = self._function(before).to(self.device, self.dtype).flatten(-len(self.event_shape))
-        flat = torch.atleast_2d(flat)[..., -self.lags :, :]
-        if not flat.shape[-2] or not (is_mapped(flat) or flat.isfinite().all()):
+        is_table = isinstance(before, Log) or is_long(before, self.grid)
+        known: Any = True
+        values = None if is_table and self.grid.ndim == 1 else self._function(before)
+        if values is None or (
+            isinstance(before, CONTAINERS) and values.ndim == len(self.event_shape) + 1
+        ):
+            assert self.transition
+            read = read_functions(before, self.grid, self.channels)
+            rows = latest(read.labels, self.transition.step, self.lags).squeeze(0)
+            known = (rows >= 0)[..., None].to(self.device)
+            flat = read.nearest[rows].to(self.device, self.dtype).where(known, torch.nan)
+        else:
+            flat = torch.atleast_2d(values.flatten(-len(self.event_shape)))[..., -self.lags :, :]
+            flat = flat.to(self.device, self.dtype)
+        if not flat.shape[-2] or not (is_mapped(flat) or (flat.isfinite() == known).all()):
             raise ValueError(
                 "before needs at least one function, with no gaps. To forecast from gappy ones, "
                 "add empty rows after them and call `impute`"

@@ -91,14 +91,19 @@ def test_channels_may_be_exact_or_noisy():
         assert_posterior(draws[..., sd > 1e-3], mean[sd > 1e-3], sd[sd > 1e-3])
 
 
-def test_dry_readings_stand_for_any_score_below_the_floor(untrained):
+@pytest.mark.parametrize("limits", [None, (0, None)])
+def test_dry_readings_stand_for_any_score_below_the_floor(untrained, limits):
     data, dry = rain(3000), np.r_[np.zeros(5), np.nan, np.nan, np.zeros(5)]
-    prior = opflow.fit(data[:500], HOURS, **QUIET)
-    u = opflow.impute(prior, [dry] * 2, noise=0, **QUIET).posterior["u"].values
+    prior = opflow.fit(data[:500], HOURS, limits=limits, **QUIET)
+    result = opflow.impute(prior, [dry] * 2, noise=0, **QUIET)
+    u = result.posterior["u"].values
+    assert not result.sample_stats["surprising"].any()
     alike = data[(data[:, ~np.isnan(dry)] == 0).all(1)]
     # Scores held on the floor itself would make half of the gaps wet.
     assert 1 / 3 < (u[..., 5] > 0.01).mean() / (alike[:, 5] > 0.01).mean() < 3
     assert (u[..., :5] == 0).all()
+    chance = np.exp(opflow.log_evidence(prior, [dry], noise=0, **QUIET)[0])
+    assert 1 / 2 < chance / (len(alike) / len(data)) < 2
 
 
 @pytest.mark.parametrize("noise", [0, 0.3])

@@ -41,8 +41,9 @@ def test_sensors_may_be_columns_or_an_index_level(ramp):
         pd.testing.assert_series_equal(found, turn(wide.stack()).sort_index(), atol=0.05)
 
 
-def test_stamps_that_are_a_little_off_count_for_the_nearest_step():
-    log = hourly("2024-01-01", 3, None)
+@pytest.mark.parametrize("start", ["00:00", "00:30"])
+def test_stamps_that_are_a_little_off_count_for_the_nearest_step(start):
+    log = hourly(f"2024-01-01 {start}", 3, None)
     jitter = pd.to_timedelta(np.random.default_rng(0).integers(-20, 20, len(log)), "s")
     read = read_functions(opflow.Log(log.set_axis(log.index + jitter)), None, learns=True)
     assert read.is_complete and (read.values == np.arange(24)).all() and len(read.values) == 3
@@ -63,6 +64,7 @@ def test_a_prior_learns_from_a_log_with_its_calendar_and_fills_it(untrained):
     prior = opflow.fit(log, covariates=log.calendar, lags=1, **QUIET)
     filled = opflow.fill(prior, log, covariates=log.calendar, **QUIET)
     assert prior.covariates == ("date", "sensor") and (filled - truth).abs().max().max() < 5
+    assert prior.series(2, log.calendar[:2], before=log).sample().shape == (2, 2, 4)
     weather = pd.DataFrame({"rain": rng.normal(size=40)}, pd.date_range("2023-12-30", periods=40))
     assert opflow.fit(log, covariates=weather, **QUIET).covariates == ("rain",)
 
@@ -71,6 +73,9 @@ def test_mistakes_are_named(gp):
     log = hourly("2024-01-01", 3)
     for call, cause in [
         (lambda: opflow.Log(log.reset_index()), "set_index"),
+        (lambda: opflow.Log(log.to_frame().assign(status="ok")), "'status'"),
+        (lambda: opflow.Log(log.set_axis([[None] * 72, log.index])), "row 0 .* its sensor"),
+        (lambda: opflow.Log(hourly("2024-03-30", 3).rename(index=str)), "tz_convert"),
         (lambda: opflow.Log(log, 24), "must be a duration"),
         (lambda: opflow.fit(log), r"opflow\.Log"),
         (lambda: opflow.fit(opflow.Log(log, "1h")), "at least two steps"),

@@ -9,6 +9,7 @@ from scipy.signal import lfilter
 
 import pyro_opflow as opflow
 from pyro_opflow.data.sequence import Links
+from pyro_opflow.ppl.smoothing import pieces_of
 from pyro_opflow.training import responding
 from pyro_opflow.training.gating import Gating
 from pyro_opflow.training.levels import Levels
@@ -78,6 +79,26 @@ def test_the_next_function_alone_is_an_ordinary_prior(bent):
     own, series = bent.after(days(2), {"dose": 0.3}), bent.series(1, {"dose": 0.3}, days(2))
     u = own.sample((3,))
     torch.testing.assert_close(own.log_prob(u), series.log_prob(u[:, None]))
+
+
+def test_labelled_functions_before_go_by_their_times_and_sensors(chain):
+    table = pd.DataFrame(
+        days(6), pd.MultiIndex.from_product([list("ab"), pd.date_range("2024", periods=3)])
+    )
+    for before, rows in (table.iloc[[2, 0, 5, 1, 4]], [[2], [5]]), (table.loc["b"][::-1], [5]):
+        assert torch.equal(
+            chain.series(1, before=before).before, torch.tensor(days(6)[rows]).float()
+        )
+
+
+def test_dry_readings_do_not_join_pieces():
+    gappy, earlier = torch.arange(6) % 4 == 1, torch.arange(6) - 1
+    assert pieces_of(gappy, gappy, earlier, 1) == [[1], [5]]
+    assert (
+        pieces_of(gappy, gappy | True, earlier, 1)
+        == pieces_of(gappy, gappy, earlier, 2)
+        == [[1, 2], [5]]
+    )
 
 
 def test_forecasts_from_a_growing_series_stay_bounded():
@@ -178,6 +199,7 @@ def test_mistakes_are_named(chain, bent, gp):
         (lambda: bent.series(2), "dose"),
         (lambda: bent.series(2, {"dose": [1, 2, 3]}), "needs 2 rows"),
         (lambda: bent.given(dose=0).series(2), "has no lags"),
+        (lambda: Links.of(pd.MultiIndex.from_product([[1, 2]] * 2), [], None), "counts the time"),
         (lambda: opflow.fit(days(20), lags=-1), "lags must be"),
         (lambda: opflow.fit(pd.DataFrame(days(20), [1, *range(1, 20)]), lags=1), "stand twice"),
         (lambda: opflow.fit(pd.DataFrame(days(20), 2 ** np.arange(20)), lags=1), "follow another"),
