@@ -1,6 +1,6 @@
 """Fill archives whose readings are exact, and whose gaps come in runs.
 
-python benchmarks/archives.py DATA_FOLDER [case ...]
+python benchmarks/archives.py DATA_FOLDER [case ...] [--cuda]
 
 docs/benchmarks.md describes the folder's files.
 """
@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from real import learned, pose, split
 from rivals import Clusters, crps
-from timing import QUIET, timed
+from timing import DEVICE, QUIET, timed
 
 import pyro_opflow as opflow
 
@@ -33,7 +33,7 @@ def spoiled(functions, count, share):
 
 def filled(name, count, share=0.3, summaries=None):
     values, _, _, test = split(name)
-    prior, (truths, gappy) = learned(name)[0], spoiled(values[test], count, share)
+    prior, (truths, gappy) = learned(name)[0].to(DEVICE), spoiled(values[test], count, share)
     result = timed(
         f"{count:,} of {name}", opflow.impute, prior, gappy, summaries=summaries, **QUIET
     )
@@ -115,5 +115,5 @@ CASES = {
 }
 if __name__ == "__main__":
     warnings.simplefilter("ignore", opflow.SurpriseWarning)
-    for case in sys.argv[2:] or CASES:
+    for case in [name for name in sys.argv[2:] if name != "--cuda"] or CASES:
         CASES[case]()

@@ -1,4 +1,4 @@
-"""What the benchmarks share. `verbs.py` and `scale.py` take ``--cuda``, to run on a GPU."""
+"""What the benchmarks share. `verbs`, `scale` and `archives` take ``--cuda``, for a GPU."""
 
 import resource
 import sys

@@ -126,7 +126,7 @@ def test_a_large_gaussian_process_gets_a_transport_map(monkeypatch):
     make_sparse(monkeypatch, 8)
     monkeypatch.setattr("pyro_opflow.ppl.transports.LARGE_PROCESS", 8)
     prior = opflow.MaternGP(HOURS, 4.0, 1.5, device="cuda")
-    result = opflow.regress(prior, ON_GRID, Y, noise=NOISE, **QUIET)
+    result = opflow.sample(opflow.regression_model, prior, ON_GRID, Y, noise=NOISE, **QUIET)
     assert_posterior(result.posterior["u"], *exact(ON_GRID))
 
 

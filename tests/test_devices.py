@@ -218,7 +218,8 @@ def test_impute(gp, learned, noise):
     assert np.isfinite(opflow.impute(prior, gappy, noise=noise, **QUIET).posterior["u"]).all()
 
 
-def test_series_summaries_and_evidence(device):
+def test_series_summaries_and_evidence(device, untrained, monkeypatch):
+    monkeypatch.setattr("pyro_opflow.training.relevance.STEPS", 2)
     data = there(coarse(regimes(60)))
     prior = opflow.fit(data, COARSE, covariates={"turn": np.arange(60)}, lags=1, **QUIET)
     series = prior.series(2, {"turn": 3}, before=data[:1])

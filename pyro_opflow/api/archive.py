@@ -92,5 +92,5 @@ def with_residual(detail: Detail, readings: Readings) -> Readings:
 def moments(prior: FunctionPrior) -> tuple[Tensor, Tensor]:
     """The mean and covariance of the prior's flattened draws."""
     check_dense(prior.event_shape.numel(), "check, and noisy readings without noise=, take")
-    draws = torch.cat([prior.pooled(2048).flatten(1) for _ in range(MOMENT_DRAWS // 2048)])
+    draws = torch.cat([prior.pooled(1024).flatten(1) for _ in range(MOMENT_DRAWS // 1024)])
     return draws.mean(0, dtype=torch.float64), covariance_of(draws)

@@ -170,7 +170,7 @@ class Log:
 
 
 def _times(level: pd.Index) -> pd.DatetimeIndex | None:
-    own = as_coordinates(level)
+    own = level if isinstance(level, pd.DatetimeIndex) else as_coordinates(level)
     if kind_of(own) != ZONED:
         return own if kind_of(own) == DATE else None
     try:

@@ -88,14 +88,14 @@ class Flow(OpFlowTransform):
 
     def floors(self, functions: Tensor) -> tuple[Tensor, Tensor]:
         """A reading on a warp's floor stands for any score below it. For those, where the flow has
-        that floor, and how far under it draws may lie. Both are NaN for all other readings."""
+        that floor, and the way from there to the furthest draws. For all others, both are NaN."""
         warp = next((layer for layer in self.output if isinstance(layer, Warp)), None)
         if warp is None:
             return (torch.full_like(functions[:1], torch.nan).expand_as(functions),) * 2
         side = warp.flat_side.repeat_interleave(functions.shape[-1] // len(warp.slopes))
         floor, under = nn.Sequential(*self.output)(torch.stack([0 * side, 3 * side]).to(functions))
         is_there = (self.free(functions).abs() < ON_THE_FLOOR) & (side != 0)
-        return floor.where(is_there, torch.nan), (floor - under).abs().where(is_there, torch.nan)
+        return floor.where(is_there, torch.nan), (under - floor).where(is_there, torch.nan)
 
     def colouring(self, factor: Factor) -> OpFlowTransform:
         # Whitening undoes the latent process's colouring, so both are skipped.

@@ -26,17 +26,19 @@ class Problems(NamedTuple):
     """Function i has the log likelihood ``constant[i] - |values[i] - design[i] @ u|² / 2``.
 
     :ivar known: ``(problem, value)``: the values that are held fixed, and NaN for all others.
+    :ivar sides: For a reading on a floor or a ceiling, the sign of the errors that cost nothing.
     """
 
     known: Tensor
     design: Tensor
     values: Tensor
+    sides: Tensor
     constant: Tensor
 
     def misfit(self, u: Tensor) -> Tensor:
         """The sum of squares, for ``(walker, problem, value)`` functions."""
-        read = torch.einsum("wpn,prn->wpr", u, self.design.to(u))
-        return (read - self.values.to(u)).square().sum(-1).double()
+        errors = torch.einsum("wpn,prn->wpr", u, self.design.to(u)) - self.values.to(u)
+        return errors.masked_fill(errors * self.sides > 0, 0).square().sum(-1).double()
 
     def take(self, problems: Tensor) -> Problems:
         return Problems(*(part[problems] for part in self))
@@ -67,9 +69,10 @@ class Knowledge:
             observations.keeping(~repeats), values=values.where(is_exact, observations.values)
         )
         least = (LEAST_NOISE * sd).where(self.exact.isnan(), STAND_IN * sd)
-        self.sd = noise.where(~is_exact, depth.where(~floor.isnan(), least))
+        self.sd = noise.where(~is_exact, depth.abs().where(~floor.isnan(), least))
         # A reading on a floor has a chance, and not a density.
-        self.constant = (depth.log() + math.log(2 * math.pi) / 2).nansum(1)
+        self.constant = (depth.abs().log() + math.log(2 * math.pi) / 2).nansum(1)
+        self.sides = depth.nan_to_num(0).sign().float()
         order = flow.order if isinstance(flow, Flow) else slice(None)
         self.first_gaps = self.known.isnan()[:, order].byte().argmax(1)
         most = min(MAX_DENSE, MAX_DESIGN // observations.size)
@@ -101,7 +104,8 @@ class Knowledge:
         constant = self.constant[rows] - (
             (sd.log() + math.log(2 * math.pi) / 2) * readings.present
         ).sum(1)
-        return Problems(self.known[rows], both[..., :-1], both[..., -1], constant)
+        sides = self.sides[rows].gather(1, stencil.corners[0]) * ~stencil.off_grid
+        return Problems(self.known[rows], both[..., :-1], both[..., -1], sides, constant)
 
 
 def most_gaps(size: int) -> int:

@@ -100,7 +100,7 @@ class Regressions(Batched):
         flows: Callable[[int], Flow] | None = None,
     ) -> Regressions:
         """:param flows: As for `GapTransport.fit`."""
-        flow, (known, design, values, _), size = prior.flow, problems, prior.white_shape.numel()
+        flow, (known, design, values, *_), size = prior.flow, problems, prior.white_shape.numel()
         transport: Any = None
         places = places_on(prior, size).expand(len(known), -1)
         if flows or not known.isnan().all():

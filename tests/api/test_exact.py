@@ -103,7 +103,7 @@ def test_dry_readings_stand_for_any_score_below_the_floor(untrained, limits):
     assert 1 / 3 < (u[..., 5] > 0.01).mean() / (alike[:, 5] > 0.01).mean() < 3
     assert (u[..., :5] == 0).all()
     chance = np.exp(opflow.log_evidence(prior, [dry], noise=0, **QUIET)[0])
-    assert 1 / 2 < chance / (len(alike) / len(data)) < 2
+    assert chance == pytest.approx(len(alike) / len(data), rel=0.3)
 
 
 @pytest.mark.parametrize("noise", [0, 0.3])

@@ -24,6 +24,8 @@ from scipy.stats import multivariate_normal, norm
 import pyro_opflow as opflow
 from pyro_opflow.training import levels
 
+BY_MCMC = {"sampler": opflow.Sampler(walkers=128), **QUIET}
+
 
 def test_a_gaussian_process_gives_the_exact_mean_and_sd(gp):
     result = opflow.regress(gp, X, Y, noise=NOISE, **QUIET)
@@ -47,9 +49,30 @@ def test_gaps_change_nothing(gp):
     np.testing.assert_array_equal(gappy.posterior["u"], clean.posterior["u"])
 
 
-def test_every_reading_counts_with_its_own_error_bar(gp):
+def test_a_gaussian_regression_needs_no_sampler_and_has_the_same_groups(gp):
+    exact, sampled = (opflow.regress(gp, X, Y, noise=NOISE, **own) for own in (QUIET, BY_MCMC))
+    assert "exact" in exact.posterior.ended_by and not hasattr(exact, "sampler_state")
+    for group in (
+        "posterior",
+        "sample_stats",
+        "log_likelihood",
+        "posterior_predictive",
+        "observed_data",
+    ):
+        for name, theirs in sampled[group].items():
+            assert exact[group][name].dims == theirs.dims
+    np.testing.assert_allclose(
+        *(own.log_likelihood["y"].mean(axis=(0, 1)) for own in (exact, sampled)), atol=0.08
+    )
+    longer = opflow.Sampler(resume=exact, ess=5000)
+    assert opflow.regress(gp, X, Y, noise=NOISE, sampler=longer).posterior.sizes["draw"] == 2500
+
+
+@pytest.mark.filterwarnings("ignore::pyro_opflow.SurpriseWarning")
+@pytest.mark.parametrize("options", [QUIET, BY_MCMC])
+def test_every_reading_counts_with_its_own_error_bar(gp, options):
     x, y, noise = [9, 2, 9, 2, 5.5], [1.0, 0.2, 0.4, -0.2, 0.7], [0.5, 0.01, 0.2, 0.02, 1.0]
-    result = opflow.regress(gp, x, y, noise=noise, **QUIET)
+    result = opflow.regress(gp, x, y, noise=noise, **options)
     assert_posterior(result.posterior["u"], *between_points(x, y, noise))
     assert len(az.summary(result)) == 12
     assert result.log_likelihood["y"].shape[2:] == (5,)
@@ -129,8 +152,8 @@ def test_a_seed_fixes_the_result_and_leaves_global_state_alone(gp):
 
 
 def test_the_public_model_is_the_one_behind_regress(gp):
-    direct = opflow.sample(opflow.regression_model, gp, X, Y, noise=NOISE, **QUIET)
-    result = opflow.regress(gp, X, Y, noise=NOISE, **QUIET)
+    direct = opflow.sample(opflow.regression_model, gp, X, Y, noise=NOISE, **BY_MCMC)
+    result = opflow.regress(gp, X, Y, noise=NOISE, **BY_MCMC)
     np.testing.assert_array_equal(direct.posterior["u"], result.posterior["u"])
 
 

@@ -106,7 +106,9 @@ def test_and_is_close_to_the_process_on_other_grids(field, shape):
     assert (truth.log_prob(u) - moved.log_prob(u)).mean() < 0.08 * moved.grid.size
 
 
-def test_regression_on_sparse_priors_is_exact(field, monkeypatch):
+@pytest.mark.filterwarnings("ignore::pyro_opflow.SurpriseWarning")
+@pytest.mark.parametrize("walkers", [None, 128])
+def test_regression_on_sparse_priors_is_exact(field, monkeypatch, walkers):
     make_sparse(monkeypatch, 32)
     monkeypatch.setattr(transports, "LARGE_PROCESS", 32)
     read, y = np.arange(5, 169, 9), np.sin(np.arange(19))
@@ -115,9 +117,14 @@ def test_regression_on_sparse_priors_is_exact(field, monkeypatch):
         mean, sd = gaussian_posterior(
             covariance_of(prior), np.eye(169)[read], y - centre[read], 1e-4 * np.eye(19)
         )
-        result = opflow.regress(prior, field.grid.points[read], y, noise=0.01, **QUIET)
-        designs = [part.shape for part in result.sampler_state.data_vars.values() if part.ndim == 2]
-        assert (19, 169) in designs  # So it was sampled through a transport map.
+        sampler = opflow.Sampler(walkers=walkers)
+        result = opflow.regress(
+            prior, field.grid.points[read], y, noise=0.01, sampler=sampler, **QUIET
+        )
+        if walkers:  # It was sampled through a transport map.
+            assert (19, 169) in [part.shape for part in result.sampler_state.data_vars.values()]
+        else:
+            assert "exact" in result.posterior.ended_by
         assert_posterior(
             result.posterior["u"].values.reshape(4, -1, 169)[..., ::7],
             (centre + mean)[::7],
