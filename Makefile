@@ -9,6 +9,9 @@ TORCH ?= torch==2.13.0
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/solar_day.py
 
+# The allocator keeps freed memory, as mapping it again for each large tensor is slow.
+test: export MALLOC_TRIM_THRESHOLD_=1000000000
+test: export MALLOC_MMAP_THRESHOLD_=32000000
 test: $(VENV)/.installed
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n 2 --dist worksteal
 

@@ -1,3 +1,5 @@
+import gc
+
 import matplotlib
 import pyro
 import pytest
@@ -9,6 +11,7 @@ from pyro_opflow.training import gating, levels, relevance, responding
 from pyro_opflow.training.gating import Gating
 
 matplotlib.use("agg")
+gc.set_threshold(100_000)  # Torch makes many short-lived objects, and few cycles.
 
 
 @pytest.fixture(autouse=True)

@@ -18,6 +18,7 @@ from pyro_opflow.mcmc.stopping import Ending, Stop
 from pyro_opflow.ppl import mode, regressions, smoothing, target
 from pyro_opflow.training import gaps, kernel_regression, relevance
 from pyro_opflow.training.loop import Trainer
+from pyro_opflow.transport import gaps as gap_transport
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -58,6 +59,8 @@ def reduced(monkeypatch, tmp_path):
     monkeypatch.setattr(importance, "pareto_k", lambda logs: 0 * logs[:, 0])
     monkeypatch.setattr(importance.Proposals, "ess", lambda own, _: 0 * own.mixture[:, 0] + 1e6)
     monkeypatch.setattr(smoothing, "MOVES", 0)
+    monkeypatch.setattr(smoothing, "POOL", 1)
+    monkeypatch.setattr(gap_transport, "ROUNDS", 0)
     monkeypatch.setattr(regressions, "BUDGET", 1)
     monkeypatch.setattr(check, "MAX_FUNCTIONS", 8)
     monkeypatch.setattr(mode, "SHARED_STEPS", 3)

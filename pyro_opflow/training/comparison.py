@@ -14,6 +14,7 @@ from pyro_opflow.flows.transform import VALUES_AT_ONCE
 from pyro_opflow.priors.base import white_log_prob
 from pyro_opflow.priors.report import FitReport
 from pyro_opflow.training.examples import Examples
+from pyro_opflow.training.gaussian import FIRST_LOCAL
 from pyro_opflow.training.prepare import freed
 from pyro_opflow.training.responding import importances
 from pyro_opflow.training.scaling import scale_and_noise
@@ -34,7 +35,7 @@ def compare(flow: Flow, data: Standard) -> FitReport:
         values = freed(examples.readings, stated)
         scale, noise = scale_and_noise(values, examples.grid, examples.atoms.varies, examples.dtype)
         plain = replace(examples, values=values, scale=scale, noise=noise, output=stated)
-    if plain is not examples or flow.levels:
+    if plain is not examples or (flow.levels and examples.size > FIRST_LOCAL):
         gaussian = copy.deepcopy(Standard(plain, data).gaussian()).double()
     readings, seen = examples.readings[examples.held_out], examples.seen[examples.held_out]
     values = freed(readings, examples.output).double()

@@ -81,7 +81,9 @@ def best_factor(
     size, ridge = values.shape[1], noise.double().square().diag()
     covariance, near = covariance_of(values) + ridge, _nearest_earlier(sites)
     smooth = smooth_covariance(values, sites, noise)(torch.arange(size, device=values.device))
-    families: Any = [_dense_rows, partial(_local_rows, near=near)][: 1 + for_flow]
+    families: Any = [_dense_rows, partial(_local_rows, near=near)][
+        : 1 + (for_flow and size > FIRST_LOCAL)
+    ]
     # By family, shrinkage and value: the Gaussian's loss, and one that no function's scale sways.
     losses, sizes = covariance.new_zeros(2, len(families), len(SHRINKAGES), size)
     fold = shuffled(kinds) % FOLDS

@@ -22,7 +22,9 @@ def small_searches(monkeypatch):
 
 def test_a_gate_has_its_mixtures_quantiles():
     weights, means, sd = np.array([0.3, 0.7]), np.array([-1.5, 0.8]), np.array([0.5, 0.6])
-    forecast = Forecast(*(torch.tensor(own)[:, None] for own in (weights, means, sd**2)))
+    forecast = Forecast(
+        torch.tensor(weights), *(torch.tensor(own)[:, None] for own in (means, sd**2))
+    )
     white = torch.linspace(-2.5, 2.5, 41, dtype=torch.float64)[:, None]
     values = Spline(forecast.parameters(BINS))(white).numpy()
     assert abs(norm.cdf(values, means, sd) @ weights - norm.cdf(white[:, 0])).max() < 0.025
