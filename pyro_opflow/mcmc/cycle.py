@@ -19,7 +19,8 @@ QUICK, BESIDE_PCN, THOROUGH = (2.2, 12), (1.5, 12), (3.0, 32)
 MAX_STEP = 0.8  # A longer one may suit most walkers, and yet strand those of a minor mode.
 ACCEPTANCE, PCN_ACCEPTANCE, BLOCKED = 0.7, 0.3, 0.6
 MOVES, MEMORY, TRAIL, JUMPS = 2, 1024, 8, 4
-PCN_MOVES, PCN_COVER = 2, 1.5
+PCN_MOVES, PCN_COVER, WINDOW = 2, 1.5, (0.02, 4.0)
+WIDE, COVER_ALONE = 0.5, 3.5  # A window with which pCN needs no help; and its cover then.
 
 
 class Tuning(NamedTuple):
@@ -28,6 +29,7 @@ class Tuning(NamedTuple):
     :ivar length: Of a trajectory. It shrinks if most of them end where the density is zero.
     :ivar memory: Recent positions and gradients, ``(problem, 2, sample, coordinate)``.
     :ivar trail: Each walker's recent positions, from which `modes` are found.
+    :ivar steps: Of a trajectory. With none, pCN makes all the moves.
     """
 
     metric: Metric
@@ -73,7 +75,7 @@ class Cycle:
             return sgld(potential, state, tuning.metric, size)
         for _ in range(JUMPS if tuning.modes.centres.shape[1] else 0):
             state = jump(potential, state, tuning.metric, tuning.modes)[0]
-        if self.places is not None and move % (PCN_MOVES + 1) < PCN_MOVES:
+        if self.places is not None and (move % (PCN_MOVES + 1) < PCN_MOVES or not tuning.steps):
             state, rate = self._redraw(potential, state, tuning)
             return state, Info(rate, rate < 0, 0 * rate, state.log_density)
         size = tuning.step_size.minimum(tuning.length)
@@ -86,6 +88,18 @@ class Cycle:
         alone = THOROUGH if thorough else QUICK
         longest, most_steps = alone if self.places is None else BESIDE_PCN
         metric, step_size, length, window, memory, trail, modes, *_ = tuning
+        if self._may_only_redraw(window) and not thorough:
+            for _ in range(MOVES):
+                state, rate = self._redraw(potential, state, tuning._replace(window=window))
+                window = _nudge(window, 3 * (rate - PCN_ACCEPTANCE), *WINDOW)
+            tuning = tuning._replace(window=window)
+            if self._may_only_redraw(window):
+                # Some windows must be small, to free a walker that fresh draws seldom beat.
+                window, redraws = (
+                    window.clamp(max=2),
+                    math.ceil(COVER_ALONE / window.median().clamp(max=1)),
+                )
+                return state, tuning._replace(window=window, steps=0, redraws=redraws)
         position, gradient = memory.unbind(1)
         score = state.beta[..., None].to(gradient) * gradient - position
         if tuning.has_walls and position.shape[1] >= 4 * position.shape[2]:
@@ -94,7 +108,7 @@ class Cycle:
         for _ in range(MOVES):
             if self.places is not None:
                 state, rate = self._redraw(potential, state, tuning._replace(window=window))
-                window = _nudge(window, 3 * (rate - PCN_ACCEPTANCE), 0.02, 4.0)
+                window = _nudge(window, 3 * (rate - PCN_ACCEPTANCE), *WINDOW)
             steps = _count(length.clamp(max=longest) / step_size, most_steps)
             state, info, blocked = hmc(potential, state, metric, step_size.minimum(length), steps)
             surplus = (info.acceptance_rate - ACCEPTANCE).masked_fill(blocked, 0)
@@ -110,6 +124,12 @@ class Cycle:
         redraws = max(_count(PCN_COVER / window, most_steps), 1 if self.minibatches else steps)
         counts = steps, redraws, has_walls
         return state, Tuning(metric, step_size, length, window, memory, trail, modes, *counts)
+
+    def _may_only_redraw(self, window: Tensor) -> bool:
+        """Where pCN moves every coordinate, and much of a function at once, HMC adds only cost."""
+        if self.places is None or self.schedule or self.minibatches:
+            return False
+        return bool((window.median() >= WIDE) & ~self.places.isnan().any())
 
     def _redraw(self, potential: Potential, state: State, tuning: Tuning) -> tuple[State, Tensor]:
         assert self.places is not None

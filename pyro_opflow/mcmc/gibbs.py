@@ -96,4 +96,4 @@ class Gibbs:
             return value, None if gradient is None else gradient[..., self.shared], values
 
         own = whole[..., self.shared]
-        return restricted, State.at(restricted, own, beta, gradient=bool(len(self.shared)))
+        return restricted, State.at(restricted, own, beta, gradient=False)

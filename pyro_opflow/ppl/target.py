@@ -12,6 +12,7 @@ from pyro_opflow.devices import capacity
 from pyro_opflow.flows.layers import Colour
 from pyro_opflow.mcmc.cycle import Cycle
 from pyro_opflow.mcmc.gibbs import Gibbs
+from pyro_opflow.mcmc.redraw import Redraw
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.state import Kernel, State
 from pyro_opflow.paper.langevin import PlainLangevin
@@ -26,6 +27,7 @@ from pyro_opflow.priors.opflow import OpFlow
 MIN_WALKERS, MAX_WALKERS = 8, 128
 BUDGET = 10_000  # Evaluations after warm-up. A costly one counts as several.
 POOL, GRADIENTS_PER_RUN = 128, 200
+FEW_SHARED = 4
 DENSE_SIZE = 192  # With more coordinates, the elements of a plate each get a metric.
 
 
@@ -110,10 +112,12 @@ def _kernel(potential: ModelPotential, sampler: Sampler, by_element: bool) -> Ke
             places[latent.span] = places_on(prior, latent.like.numel())
         return places
 
+    mapped = [name for name in learned if name in potential.maps]
     if by_element and (plate := separate(potential, learned)):
         of_elements = Cycle((), places(learned)[plate[0][0]], schedule)
-        return Gibbs(*plate, of_elements, Cycle(schedule=schedule))
-    mapped = [name for name in learned if name in potential.maps]
+        # A gradient in a shared site runs back through every function's map.
+        is_few = len(plate[1]) <= FEW_SHARED and mapped == learned and not schedule
+        return Gibbs(*plate, of_elements, Redraw() if is_few else Cycle(schedule=schedule))
     blocks = structure.blocks() if structure.size > DENSE_SIZE else []
     return Cycle(blocks, places(mapped) if mapped else None, schedule, bool(structure.subsampled))
 
