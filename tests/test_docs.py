@@ -12,7 +12,7 @@ import pytest
 from experiments import generation, processes, regression
 from experiments.__main__ import EXPERIMENTS
 from experiments.__main__ import main as run_experiments
-from pyro_opflow.api import archive, check
+from pyro_opflow.api import archive, check, noise
 from pyro_opflow.mcmc import cycle, driver, importance
 from pyro_opflow.mcmc.stopping import Ending, Stop
 from pyro_opflow.ppl import mode, regressions, smoothing, target
@@ -60,6 +60,7 @@ def reduced(monkeypatch, tmp_path):
     monkeypatch.setattr(importance.Proposals, "ess", lambda own, _: 0 * own.mixture[:, 0] + 1e6)
     monkeypatch.setattr(smoothing, "MOVES", 0)
     monkeypatch.setattr(smoothing, "POOL", 1)
+    monkeypatch.setattr(noise, "TRIED", 4)
     monkeypatch.setattr(gap_transport, "ROUNDS", 0)
     monkeypatch.setattr(regressions, "BUDGET", 1)
     monkeypatch.setattr(check, "MAX_FUNCTIONS", 8)

@@ -79,7 +79,7 @@ def test_every_reading_counts_with_its_own_error_bar(gp, options):
 
 
 def test_raw_units_give_the_rescaled_result(monkeypatch):
-    monkeypatch.setattr(levels, "MAX_STEPS", 50)
+    monkeypatch.setattr(levels, "MAX_STEPS", 25)
     data, years = regimes(300), opflow.Grid(12, [(2000, 2011)])
     plain, raw = opflow.fit(data, HOURS, **QUIET), opflow.fit(15_000 + 40 * data, years, **QUIET)
     expected = opflow.regress(plain, X, Y, noise=NOISE, **QUIET).posterior["u"]

@@ -38,27 +38,39 @@ DEVICES = [
 ]
 
 
+@pytest.fixture(scope="module")
+def made():
+    return {}
+
+
 @pytest.fixture(params=FLOWS)
-def flow(request, monkeypatch, device):
-    """A prior with every level in place, and random weights."""
-    randomise(monkeypatch)
-    shape, channels, limits = FLOWS[request.param]
-    data = 0.3 + 0.4 * torch.rand(60, *[channels] * bool(channels), *shape, device=device)
-    if request.param == "warp":
-        data[:, 0] = (data[:, 0] - 0.5).clamp(min=0)
-    if request.param in ("gates", "covariates"):
-        data[::2] *= 0.1
+def flow(request, monkeypatch, device, made):
+    """A prior with every level in place, and random weights. Each test gets a copy."""
     if request.param in ("sparse", "covariates"):
         make_sparse(monkeypatch, 16)
-    paper = "domain" in request.param and opflow.PaperFlow(request.param, 4, 4, 3)
+    if (request.param, device) not in made:
+        randomise(monkeypatch)
+        made[request.param, device] = random_flow(request.param, device)
+    torch.manual_seed(1)
+    return made[request.param, device].to(device)
+
+
+def random_flow(name, device):
+    shape, channels, limits = FLOWS[name]
+    data = 0.3 + 0.4 * torch.rand(60, *[channels] * bool(channels), *shape, device=device)
+    if name == "warp":
+        data[:, 0] = (data[:, 0] - 0.5).clamp(min=0)
+    if name in ("gates", "covariates"):
+        data[::2] *= 0.1
+    paper = "domain" in name and opflow.PaperFlow(name, 4, 4, 3)
     options = {"limits": limits, "dtype": torch.float64, "partition": paper or "levels"}
-    if request.param == "covariates":
+    if name == "covariates":
         facts = {
             "size": data.flatten(1).mean(1) + torch.randn(60, device=device),
             "map": torch.randn_like(data),
         }
         prior = opflow.fit(data, opflow.Grid(shape), covariates=facts, **options, **QUIET)
-        return prior.given({name: own[0] for name, own in facts.items()})
+        return prior.given({key: own[0] for key, own in facts.items()})
     return opflow.fit(data, opflow.Grid(shape), **options, **QUIET)
 
 

@@ -11,6 +11,7 @@ from pyro_opflow.mcmc.hmc import hmc, sgld
 from pyro_opflow.mcmc.jump import Modes, jump
 from pyro_opflow.mcmc.metric import Metric
 from pyro_opflow.mcmc.pcn import pcn
+from pyro_opflow.mcmc.redraw import Redraw
 from pyro_opflow.mcmc.state import State
 from pyro_opflow.mcmc.tempering import next_increment, resample
 
@@ -59,6 +60,22 @@ def test_hmc_keeps_each_problems_target_under_a_poor_metric(steps, jitter):
     state, metric, size = start, metric_of(1.4, 2), torch.full((2, 1), 0.8).double()
     for _ in range(15):
         state = hmc(potential, state, metric, size, steps, jitter)[0]
+    assert moved(start, state) > 0.9
+    assert_follows(state.position[0], LOG_GAMMA.cdf)
+    assert_follows(state.position[1], "norm")
+
+
+@pytest.mark.parametrize("angle", [0.4, torch.pi / 2])
+def test_redraws_keep_each_problems_target(angle):
+    (potential, start), kernel = skewed_and_normal(2), Redraw()
+    state, tuning = (
+        start,
+        kernel.init(potential, start._replace(position=0.8 * start.position + 0.3)),
+    )
+    for move in range(5):
+        state = kernel.step(potential, state, tuning._replace(angle=0 * state.beta + angle), move)[
+            0
+        ]
     assert moved(start, state) > 0.9
     assert_follows(state.position[0], LOG_GAMMA.cdf)
     assert_follows(state.position[1], "norm")

@@ -134,7 +134,7 @@ def test_a_model_for_one_draw_is_not_confused_by_as_many_chains_as_observations(
     noise = dist.LogNormal(0.0, 0.3).sample((100_000, 1))
     log_weights = dist.Normal(beta @ design.T + u[:, index], noise).log_prob(y).sum(1)
     for one_at_a_time in False, True:
-        result = opflow.sample(model, one_at_a_time, **QUIET)
+        result = opflow.sample(model, one_at_a_time, sampler=opflow.Sampler(ess=200), **QUIET)
         for name, draws in ("u", u), ("beta", beta), ("noise", noise):
             assert_posterior(result.posterior[name], *weighted(draws, log_weights), slack=0.03)
         assert az.loo(result, pointwise=True).pareto_k.shape == (4,)
@@ -336,7 +336,8 @@ def test_a_model_may_differentiate_its_own_function(gp):
         pyro.sample("y", dist.Normal(slope[0], 0.1), obs=torch.tensor(0.5))
 
     truth = gaussian_posterior(COVARIANCE, np.diff(np.eye(12), axis=0)[[4]], [0.5], 0.01)
-    assert_posterior(opflow.sample(model, **QUIET).posterior["u"], *truth)
+    result = opflow.sample(model, sampler=opflow.Sampler(walkers=4, ess=150), **QUIET)
+    assert_posterior(result.posterior["u"], *truth)
 
 
 def normal(name="a"):

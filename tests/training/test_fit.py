@@ -8,7 +8,9 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 import pyro_opflow as opflow
+from pyro_opflow.domains.ordering import coarse_to_fine
 from pyro_opflow.training import levels
+from pyro_opflow.training.gaussian import best_factor
 from pyro_opflow.training.validation import arranged, hold_out
 
 DATA = (100 * regimes(60)).round()
@@ -196,3 +198,17 @@ def test_solar_days():
     assert days.dims == ("day", "hour") and days.shape == (1405, 96)
     assert days.min() == 0 and days.max() < 1400
     assert 11 <= days.mean("day").idxmax() <= 12.5
+
+
+def test_a_fine_level_follows_its_neighbours_alone_unless_far_values_tell_more():
+    days = torch.tensor(opflow.datasets.solar().values[:, 28:68] / 300).double()
+    order = coarse_to_fine(opflow.Grid(40), 1, 40)
+    sites, noise = torch.stack([0 * order, order / 39], 1).double(), torch.full((40,), 1e-2)
+    mirrored = days + days.flip(1) + 0.05 * torch.randn_like(days)
+    for values, for_flow, is_local in (
+        (days, True, True),
+        (days, False, False),
+        (mirrored, True, False),
+    ):
+        tril = best_factor(values[:, order], sites, noise, torch.arange(len(days)), for_flow)
+        assert ((tril.inverse()[20].abs() > 1e-8).sum() == 5) == is_local
