@@ -97,7 +97,7 @@ def shifted(count=100):
         cases = {"one gap": (spoiled(days, count, 1)[1], 0)}
         cases |= {f"{n} readings": (pose(days, count, n)[1], 0.1) for n in (6, 24)}
         for name, (gappy, noise) in cases.items():
-            result = opflow.impute(learned("solar")[0], gappy, noise=noise, seconds=60, **QUIET)
+            result = opflow.impute(learned("solar")[0], gappy, noise=noise, seconds=30, **QUIET)
             stats = result.sample_stats.sel(function=result.sample_stats["ess"].notnull())
             print(f"shift {shift}, {name}: {stats['surprising'].mean():.0%} of {len(stats['ess'])}")
 
@@ -115,5 +115,6 @@ CASES = {
 }
 if __name__ == "__main__":
     warnings.simplefilter("ignore", opflow.SurpriseWarning)
+    warnings.simplefilter("ignore", opflow.ConvergenceWarning)
     for case in [name for name in sys.argv[2:] if name != "--cuda"] or CASES:
         CASES[case]()

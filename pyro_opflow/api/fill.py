@@ -33,12 +33,12 @@ def fill(
 
     :param data: As for `impute`, with NaN for gaps. No row or column is added, except that a `Log`
         comes back as its table, in the order of time, with a row for every step.
-    :param value: ``"mean"``; ``"sd"``; a quantile, such as 0.5; or ``"draw"``, for one draw of each
+    :param value: ``"mean"``; a quantile, such as 0.5; or ``"draw"``, for one draw of each
         function. A list of these gives a list of copies, from one run of the sampler.
     :param covariates: A row for each function, as for `fit`, if the prior follows any.
     :param noise: As for `impute`, as is `seconds`. An interrupt keeps what is filled so far.
     """
-    deadline, wanted = deadline_after(seconds), listed(value, "value")
+    deadline, wanted = deadline_after(seconds), listed(value, "value", ("mean", "draw"))
     data = data.completed(prior.grid) if isinstance(data, Log) else data
     archive = Archive.read(prior, data, covariates)
     twin, count = numbered_gaps(data, prior.grid)

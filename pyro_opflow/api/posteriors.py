@@ -4,6 +4,7 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from functools import partial
 from numbers import Real
 
 import torch
@@ -26,6 +27,7 @@ from pyro_opflow.ppl.smoothing import Smoother, pieces_of, successors
 from pyro_opflow.priors.opflow import OpFlow
 
 DRAWS = 64
+GLANCE = 8  # Proposals for each effective draw, in the first round of a run with a time budget.
 GROUP_VALUES, MAX_PIECE_VALUES = 2**15, 2**20  # Times the lags: in pieces run together, and in one.
 
 
@@ -109,8 +111,10 @@ class Posteriors:
             )
 
     def _singles(self) -> Iterator[int]:
-        """All get importance sampling before any gets MCMC, so that a time budget goes furthest."""
-        for method in regressions.weighed, regressions.sampled:
+        """All get one method before any gets the next, so that a time budget goes furthest."""
+        glance = [partial(regressions.weighed, proposals=GLANCE)] * (self.deadline < math.inf)
+        methods: list[Callable] = [*glance, regressions.weighed, regressions.sampled]
+        for method in methods:
             for rows, block in self.archive.blocks((~self.converged).nonzero()[:, 0]):
                 knowledge = block.knowledge(self.noise)
                 for batch in regressions.batches(knowledge, block.rows):

@@ -12,13 +12,13 @@ from torch import Tensor
 NAMES = "mean", "sd", "draw"
 
 
-def listed(summaries: Any, what: str) -> list[Any]:
+def listed(summaries: Any, what: str, names: Sequence[str] = NAMES) -> list[Any]:
     wanted = list(summaries) if is_list(summaries) else [summaries]
     for own in wanted or [wanted]:
-        if own not in NAMES and not (isinstance(own, Real) and 0 < float(own) < 1):
+        if own not in names and not (isinstance(own, Real) and 0 < float(own) < 1):
             raise ValueError(
-                f"{what} must be 'mean', 'sd', 'draw' or a quantile inside (0, 1), or a list of "
-                f"those; got {own!r}"
+                f"{what} must be {', '.join(map(repr, names))} or a quantile inside (0, 1), or a "
+                f"list of those; got {own!r}"
             )
     return wanted
 

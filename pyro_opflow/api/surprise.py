@@ -16,7 +16,9 @@ from pyro_opflow.ppl.problems import Knowledge
 
 DRAWS = 32
 RARE = 3.7  # The normal score of one in ten thousand.
-SLACK = 2.0  # For each reading, as real functions stray further than a prior's own draws.
+# For each reading of a function that is read all over. In their fine detail, real functions stray
+# further than a prior's own draws.
+SLACK = 2.0
 
 
 class SurpriseWarning(UserWarning):
@@ -29,6 +31,7 @@ class Surprise(NamedTuple):
     size: Tensor
     error: Tensor
     readings: Tensor
+    slack: Tensor
 
     @classmethod
     def of(
@@ -40,7 +43,9 @@ class Surprise(NamedTuple):
             with torch.no_grad():
                 white = prior.to_white(draws.unflatten(-1, prior.event_shape))[0]
             squares = white.flatten(2).square().sum(-1) + misfit - gaps
-        return cls(squares.mean(0), squares.std(0) / len(draws) ** 0.5, readings.to(squares))
+        readings, error = readings.to(squares), squares.std(0) / len(draws) ** 0.5
+        slack = SLACK * readings * (readings / draws.shape[-1]).clamp(max=1).square()
+        return cls(squares.mean(0), error, readings, slack)
 
     @classmethod
     def given(cls, prior: Any, knowledge: Knowledge, rows: Tensor, draws: Tensor) -> "Surprise":
@@ -58,7 +63,7 @@ class Surprise(NamedTuple):
 
     @property
     def is_great(self) -> Tensor:
-        return self.size - 2 * self.error > self.chi_square(RARE) + SLACK * self.readings
+        return self.size - 2 * self.error > self.chi_square(RARE) + self.slack
 
 
 def spread_out(draws: Tensor) -> Tensor:
