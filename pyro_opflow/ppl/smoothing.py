@@ -25,13 +25,14 @@ from pyro_opflow.data.sequence import ancestors
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc.importance import Weighted
 from pyro_opflow.ppl.problems import Knowledge
-from pyro_opflow.ppl.regressions import CHAINS, Batched, Regressions, batches, sampled, weighed
+from pyro_opflow.ppl.regressions import CHAINS, Batched, Regressions, batches, weighed
 from pyro_opflow.priors.base import white_log_prob
 
 # As multiples of the ESS that is wanted, as the backward pass loses some; and of the draws kept.
 EFFORT, POOL = 2, 2
 RETRY = 4  # Times the effort, for the functions that fell short in a first run of their piece.
 MOVES, PILOT = 3, 16
+PROPOSALS = 1000  # For each effective draw. MCMC cannot take over, as ancestors have no gradient.
 
 
 class Particles(NamedTuple):
@@ -156,19 +157,13 @@ class Smoother:
             kinds = kinds + 2 * (self.earlier[rows] >= 0) + (self.later[rows] >= 0)
             for batch in batches(self.knowledge, rows, kinds):
                 effort = efforts[int(batch[0])]
-                target, left = self._step(batch, particles if turn else None), batch
-                count = draws * (effort * POOL if effort > 1 else 1)
-                for method in weighed, sampled:
-                    passed = torch.zeros_like(left, dtype=torch.bool)
-                    for done, found in method(target, effort * ess, count):
-                        passed[done] = found.converged
-                        for problem, *parts in zip(done.tolist(), *found, strict=True):
-                            row, posterior = int(left[problem]), Weighted(*parts)
-                            particles[row] = _particles(posterior.draws, target.history[problem])
-                            filtered[row] = posterior._replace(draws=posterior.draws[:0].clone())
-                    if passed.all():
-                        break
-                    target, left = target.take(~passed), left[~passed]
+                target, count = self._step(batch, particles if turn else None), draws
+                count *= effort * POOL if effort > 1 else 1
+                for done, found in weighed(target, effort * ess, count, PROPOSALS / effort):
+                    for problem, *parts in zip(done.tolist(), *found, strict=True):
+                        row, posterior = int(batch[problem]), Weighted(*parts)
+                        particles[row] = _particles(posterior.draws, target.history[problem])
+                        filtered[row] = posterior._replace(draws=posterior.draws[:0].clone())
         return particles, filtered
 
     def _step(self, rows: Tensor, particles: dict[int, Particles] | None) -> Step:
@@ -196,9 +191,8 @@ class Smoother:
             before = _appended(before, u)
             ahead = self._following(self.knowledge.problems(later), before, contexts[1])
         like = own.like[..., :1].expand(-1, -1, 1 + own.like.shape[-1])
-        places = pad(own.places, (1, 0)) if own.places is not None else None
         parts = self.transition, own, ahead, history.transpose(0, 1), twists, contexts
-        return Step(like, places, own.size, self.deadline, *parts)
+        return Step(like, None, own.size, self.deadline, *parts)
 
     def _following(self, problems: Any, before: Tensor, context: Context | None) -> Regressions:
         """With a transport map that suits these ``(particle, problem, lag, value)`` histories."""
