@@ -16,7 +16,7 @@ from pyro_opflow.api.surprise import Surprise, SurpriseWarning
 from pyro_opflow.data.matching import brief
 from pyro_opflow.data.sequence import ancestors
 from pyro_opflow.mcmc.driver import OutOfTime
-from pyro_opflow.mcmc.importance import Weighted
+from pyro_opflow.mcmc.importance import FITTED, Weighted
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.stopping import Ending
 from pyro_opflow.ppl import regressions
@@ -117,7 +117,10 @@ class Posteriors:
         for method in methods:
             for rows, block in self.archive.blocks((~self.converged).nonzero()[:, 0]):
                 knowledge = block.knowledge(self.noise)
-                for batch in regressions.batches(knowledge, block.rows):
+                # A few gaps have had a proposal fitted to all of them, on which MCMC does not gain.
+                is_few = knowledge.gaps <= min(FITTED, knowledge.rest.size - 1)
+                left = block.rows[~is_few] if method is regressions.sampled else block.rows
+                for batch in regressions.batches(knowledge, left):
                     own = block.given.take(batch), knowledge.problems(batch), self.deadline
                     for done, found in method(Regressions.of(*own), self.wanted_ess, DRAWS):
                         yield self._note(rows, block, knowledge, batch[done], found)

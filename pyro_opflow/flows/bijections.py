@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 MAX_LOG_SCALE = 5.0
 MAX_LOG_SLOPE = 4.0
 SPLINE_RANGE, TAIL_RANGE = 4.0, 3.0  # Beyond them the map is linear, so that no draw blows up.
+FAR = 4.5  # Few draws get there, and past it tails are exponential: a glitch then sways little.
 MIN_TAIL = 0.05  # A lighter one would lose its precision.
 
 
@@ -36,6 +37,8 @@ class Spline:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.tail is not None:
+            beyond = (x.abs() - FAR).clamp(min=0)
+            x = x + x.sign() * (beyond.expm1() - beyond)
             inner = x.clamp(-TAIL_RANGE, TAIL_RANGE)
             rise = (self.tail * inner).exp()
             x = ((rise - 1 / rise) / self.tail + (x - inner) * (rise + 1 / rise)) / 2
@@ -58,7 +61,9 @@ class Spline:
             inner = (self.tail * x).clamp(-limit, limit)
             slope = (1 + inner.square()).sqrt()
             white = ((inner + slope).log() - inner / slope) / self.tail + x / slope
-            return white, -self.log_scale - slope.log()
+            beyond = (white.abs() - FAR).clamp(min=0)
+            white = white + white.sign() * (beyond.log1p() - beyond)
+            return white, -self.log_scale - (slope * (1 + beyond)).log()
         inner = x.clamp(-SPLINE_RANGE, SPLINE_RANGE)
         left, width, bottom, height, d0, d1 = self._segment(inner, side=1)
         rise, slope = ((inner - bottom) / height).clamp(0, 1), height / width

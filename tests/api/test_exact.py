@@ -51,6 +51,7 @@ def test_gaps_and_evidence_agree_with_quadrature(learned, light, by_mcmc, monkey
     prior, rows = light if by_mcmc else learned, hidden(regimes(3, 7), [5, 6], [0, 9], [2, 11])
     if by_mcmc:
         monkeypatch.setattr(importance, "MAX_PARETO_K", -np.inf)
+        monkeypatch.setattr(posteriors, "FITTED", 0)
         monkeypatch.setattr(regressions.weighed, "__defaults__", (0,))
     result = opflow.impute(prior, np.tile(rows, (4, 1)), noise=0, **QUIET)
     evidence = opflow.log_evidence(prior, rows, noise=0, **QUIET)

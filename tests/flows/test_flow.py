@@ -146,12 +146,18 @@ def test_draws_near_the_limits_invert_with_autograds_log_determinant(monkeypatch
 def test_bijections_are_monotone_invertible_and_start_as_the_identity(bins):
     x = torch.linspace(-30, 30, 601).double().requires_grad_()
     start = Spline(torch.zeros(601, parameter_count(bins)).double())(x)
-    torch.testing.assert_close(start, x, atol=1e-7, rtol=1e-7 if bins else 0.12)  # Slight tails.
+    near = x.abs() < (100 if bins else 4.5)  # With no bins there are tails, at first slight ones.
+    torch.testing.assert_close(start[near], x[near], atol=1e-7, rtol=1e-7 if bins else 0.08)
     for parameters in 2 * torch.randn(20, 1, parameter_count(bins)).double().expand(-1, 601, -1):
         y = Spline(parameters)(x)
         back, log_slope = Spline(parameters).inverse(y)
         torch.testing.assert_close(back, x)
         torch.testing.assert_close(-log_slope, torch.autograd.grad(y.sum(), x)[0].log())
+
+
+def test_a_glitch_costs_a_fine_level_few_nats():
+    white, log_slope = Spline(torch.zeros(1, parameter_count(0))).inverse(torch.tensor([200.0]))
+    assert white.square() / 2 - log_slope < 60  # A Gaussian would lose 20,000.
 
 
 def test_each_loss_reflects_the_current_weights(learned):
