@@ -6,6 +6,8 @@ import pytest
 from examples import HOURS, regimes
 
 import pyro_opflow as opflow
+from pyro_opflow.domains import kernels
+from pyro_opflow.domains.kernels import SMOOTHNESSES
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.training import gating, levels, relevance, responding
 from pyro_opflow.training.gating import Gating
@@ -22,9 +24,15 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def small_searches(monkeypatch):
-    """Most fits need not wait for mixtures of every size, or for large kernel matrices."""
+    """Most fits need not wait for mixtures of every size, every smoothness, or large matrices."""
+    monkeypatch.setattr(kernels, "SMOOTHNESSES", (1.5,))
     monkeypatch.setattr(gating, "COUNTS", (2,))
     monkeypatch.setattr(relevance, "ROWS_PER_STEP", 200)
+
+
+@pytest.fixture
+def every_smoothness(small_searches, monkeypatch):
+    monkeypatch.setattr(kernels, "SMOOTHNESSES", SMOOTHNESSES)
 
 
 @pytest.fixture

@@ -17,6 +17,7 @@ from pyro_opflow.mcmc import cycle, driver, importance
 from pyro_opflow.mcmc.stopping import Ending, Stop
 from pyro_opflow.ppl import mode, regressions, smoothing, target
 from pyro_opflow.training import gaps, kernel_regression, relevance
+from pyro_opflow.training.gating import Gating
 from pyro_opflow.training.loop import Trainer
 from pyro_opflow.transport import gaps as gap_transport
 
@@ -51,6 +52,8 @@ def reduced(monkeypatch, tmp_path):
     monkeypatch.setattr(cycle, "MOVES", 1)
     monkeypatch.setattr(cycle, "_count", lambda *_: 1)
     monkeypatch.setattr(target, "MAX_WALKERS", 16)
+    monkeypatch.setattr(target, "POOL", 2)
+    monkeypatch.setattr(Gating, "best", lambda *_: None)
     monkeypatch.setattr(gaps, "MAX_ROUNDS", 3)
     monkeypatch.setattr(relevance, "STEPS", 3)
     monkeypatch.setattr(kernel_regression, "MAX_CENTRES", 64)

@@ -24,7 +24,8 @@ SCRIPT = """
 import os, sys, torch, pyro_opflow as opflow
 from examples import QUIET, regimes
 from pyro_opflow.training import checkpoint, gating, levels, relevance, responding
-gating.COUNTS, relevance.STEPS = (2,), 5
+from pyro_opflow.domains import kernels
+gating.COUNTS, relevance.STEPS, kernels.SMOOTHNESSES = (2,), 5, (1.5,)
 levels.MAX_STEPS, checkpoint.SECONDS_BETWEEN_WRITES = 100, 0
 data = regimes(400)[:, 3:6]
 """
@@ -125,7 +126,7 @@ options = {{"training": opflow.Training(distributed=True), "dtype": torch.float6
 for name, partition in ("levels", "levels"), ("paper", opflow.{SMALL}):
     prior = opflow.fit(data, partition=partition, **options)
     prior.save(f"{{sys.argv[1]}}/{{name}}{{torch.distributed.get_rank()}}")
-responding.MAX_STEPS = 50
+responding.MAX_STEPS = levels.MAX_STEPS = 25
 prior = opflow.fit(data[:, :2], covariates={{"end": data[:, 2]}}, **options).given(end=0.3)
 prior.save(f"{{sys.argv[1]}}/given{{torch.distributed.get_rank()}}")
 torch.distributed.destroy_process_group()
