@@ -50,7 +50,12 @@ def sample_under_vmap(model):
 
 
 @pytest.fixture(autouse=True)
-def short_training(monkeypatch):
+def short_runs(monkeypatch):
+    monkeypatch.setattr("pyro_opflow.mcmc.driver.WINDOWS", 1)
+    monkeypatch.setattr("pyro_opflow.mcmc.cycle.MOVES", 1)
+    monkeypatch.setattr("pyro_opflow.mcmc.cycle._count", lambda *_: 2)
+    monkeypatch.setattr("pyro_opflow.mcmc.tempering.GROWTH", 10)
+    monkeypatch.setattr("pyro_opflow.ppl.target.POOL", 2)
     monkeypatch.setattr("pyro_opflow.training.levels.MAX_STEPS", 2)
 
 

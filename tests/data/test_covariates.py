@@ -35,6 +35,7 @@ def fitted(data, covariates):
         patch.setattr(recipe.Gating, "best", lambda *_: None)
         patch.setattr("pyro_opflow.training.responding.MAX_STEPS", 1)
         patch.setattr(relevance, "STEPS", 10)
+        patch.setattr("pyro_opflow.domains.kernels.SMOOTHNESSES", (1.5,))
         return opflow.fit(data, covariates=covariates, **QUIET)
 
 

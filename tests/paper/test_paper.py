@@ -238,7 +238,7 @@ def test_a_run_of_fixed_length_starts_at_the_map_and_says_if_it_fell_short(gp):
     np.testing.assert_allclose(result.posterior["u"][2, 5], exact()[0], atol=5e-3)
 
 
-def test_the_residual_follows_the_weights():
+def test_the_residual_follows_the_weights(every_smoothness):
     layer, latent = parts.ActNorm(1), opflow.MaternGP(HOURS, 4.0, 0.5)
     prior = opflow.OpFlow(latent, opflow.OpFlowTransform((12,), [layer]))
     truth = latent.residual([2.5]).stddev
