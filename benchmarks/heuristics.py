@@ -43,7 +43,6 @@ SWITCHES = {
     "local-steps": ("mcmc.hmc.CALM_FORCE", math.inf, "rain"),
     "wall-length": ("mcmc.cycle.BLOCKED", 2.0, "ordered"),
     "wall-metric": ("mcmc.cycle.gaussian_score", lambda position: -position, "rising"),
-    "pcn": ("mcmc.cycle.PCN_MOVES", 0, "noisy_day"),
     "pcn-alone": ("mcmc.cycle.WIDE", math.inf, "day"),
     "jumps": ("mcmc.cycle.JUMPS", 0, "modes"),
     "gibbs": ("ppl.plates.MIN_ELEMENTS", math.inf, "learned_subjects"),
