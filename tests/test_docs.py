@@ -12,10 +12,10 @@ import pytest
 from experiments import generation, processes, regression
 from experiments.__main__ import EXPERIMENTS
 from experiments.__main__ import main as run_experiments
-from pyro_opflow.api import archive, check, noise
+from pyro_opflow.api import archive, check, noise, posteriors
 from pyro_opflow.mcmc import cycle, driver, importance
 from pyro_opflow.mcmc.stopping import Ending, Stop
-from pyro_opflow.ppl import mode, regressions, smoothing, target
+from pyro_opflow.ppl import mode, smoothing, target
 from pyro_opflow.training import gaps, kernel_regression, relevance
 from pyro_opflow.training.gating import Gating
 from pyro_opflow.training.loop import Trainer
@@ -65,7 +65,7 @@ def reduced(monkeypatch, tmp_path):
     monkeypatch.setattr(smoothing, "POOL", 1)
     monkeypatch.setattr(noise, "TRIED", 4)
     monkeypatch.setattr(gap_transport, "ROUNDS", 0)
-    monkeypatch.setattr(regressions, "BUDGET", 1)
+    monkeypatch.setattr(posteriors, "BUDGET", 1)
     monkeypatch.setattr(check, "MAX_FUNCTIONS", 8)
     monkeypatch.setattr(mode, "SHARED_STEPS", 3)
     monkeypatch.setattr(mode, "MAX_STEPS", 3)

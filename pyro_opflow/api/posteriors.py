@@ -27,6 +27,9 @@ from pyro_opflow.ppl.smoothing import Smoother, pieces_of, successors
 from pyro_opflow.priors.opflow import OpFlow
 
 DRAWS = 64
+# MCMC's evaluations after warm-up: at most for one function; and times values, for each function of
+# an archive on average. A small archive counts as FEW.
+BUDGET, WORK, FEW = 4000, 60_000, 40
 GLANCE = 8  # Proposals for each effective draw, in the first round of a run with a time budget.
 GROUP_VALUES, MAX_PIECE_VALUES = 2**15, 2**20  # Times the lags: in pieces run together, and in one.
 
@@ -112,18 +115,26 @@ class Posteriors:
 
     def _singles(self) -> Iterator[int]:
         """All get one method before any gets the next, so that a time budget goes furthest."""
-        glance = [partial(regressions.weighed, proposals=GLANCE)] * (self.deadline < math.inf)
-        methods: list[Callable] = [*glance, regressions.weighed, regressions.sampled]
-        for method in methods:
-            for rows, block in self.archive.blocks((~self.converged).nonzero()[:, 0]):
-                knowledge = block.knowledge(self.noise)
-                # A few gaps have had a proposal fitted to all of them, on which MCMC does not gain.
-                is_few = knowledge.gaps <= min(FITTED, knowledge.rest.size - 1)
-                left = block.rows[~is_few] if method is regressions.sampled else block.rows
-                for batch in regressions.batches(knowledge, left):
-                    own = block.given.take(batch), knowledge.problems(batch), self.deadline
-                    for done, found in method(Regressions.of(*own), self.wanted_ess, DRAWS):
-                        yield self._note(rows, block, knowledge, batch[done], found)
+        count = int((~self.converged).sum())
+        if self.deadline < math.inf:
+            yield from self._round(partial(regressions.weighed, proposals=GLANCE))
+        yield from self._round(regressions.weighed)
+        # The hardest functions get the work that the others did not need.
+        share = max(count, FEW) / max(int((~self.converged).sum()), 1)
+        budget = min(share * WORK / self.archive.observations.size, BUDGET)
+        budget = BUDGET if self.deadline < math.inf else budget
+        # A few gaps have had a proposal fitted to all of them, on which MCMC does not gain.
+        yield from self._round(partial(regressions.sampled, budget=budget), FITTED)
+
+    def _round(self, method: Callable[..., regressions.Found], few_gaps: int = -1) -> Iterator[int]:
+        """For the functions that have not converged, but for those with `few_gaps` at most."""
+        for rows, block in self.archive.blocks((~self.converged).nonzero()[:, 0]):
+            knowledge = block.knowledge(self.noise)
+            left = block.rows[knowledge.gaps > min(few_gaps, knowledge.rest.size - 1)]
+            for batch in regressions.batches(knowledge, left):
+                own = block.given.take(batch), knowledge.problems(batch), self.deadline
+                for done, found in method(Regressions.of(*own), self.wanted_ess, DRAWS):
+                    yield self._note(rows, block, knowledge, batch[done], found)
 
     def _series(self) -> Iterator[int]:
         prior, earlier = self.archive.prior, self.archive.earlier()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,8 +27,8 @@ from pyro_opflow.transport.gaps import GapTransport
 
 CHAINS, WALKERS, POOL = 4, 64, 4
 SAMPLER = Sampler(chains=CHAINS, walkers=WALKERS // CHAINS)
-PROPOSALS = 400  # For each effective draw. Past that, MCMC is the cheaper.
-BUDGET = 4000  # Evaluations after warm-up.
+# For each effective draw, and fewer for a function that is larger than most. Then MCMC is cheaper.
+PROPOSALS, USUAL_SIZE = 400, 256
 VALUES_AT_ONCE, MATRIX_NUMBERS = 2**18, 2**23
 
 Found = Iterator[tuple[Tensor, Weighted]]
@@ -47,14 +47,11 @@ class Batched:
     places: Tensor | None
     size: int
     deadline: float
+    budget: float = field(default=0, kw_only=True)
 
     @property
     def kernel(self) -> Kernel:
         return Cycle(places=self.places)
-
-    @property
-    def budget(self) -> float:
-        return BUDGET
 
     def evaluate(self, noise: Tensor) -> tuple[Tensor, Tensor]:
         """The values to keep and the log likelihood, as ``(walker, problem, ...)``."""
@@ -140,11 +137,16 @@ class Regressions(Batched):
 def weighed(target: Batched, ess: float, draws: int, proposals: float = PROPOSALS) -> Found:
     """Each problem's importance sample, with `draws` for each chain, whether it passes or not."""
     width = capacity(target.like.device) * VALUES_AT_ONCE // target.size
-    return weigh(target, target.like, width, CHAINS, draws, ess, proposals * ess)
+    budget = proposals * ess * min(1, USUAL_SIZE / target.size)
+    return weigh(target, target.like, width, CHAINS, draws, ess, budget)
 
 
-def sampled(target: Batched, ess: float, draws: int) -> Found:
-    """The same by MCMC, which gives no evidence. An interrupt is raised again."""
+def sampled(target: Batched, ess: float, draws: int, budget: float) -> Found:
+    """The same by MCMC, which gives no evidence. An interrupt is raised again.
+
+    :param budget: Evaluations after warm-up.
+    """
+    target = replace(target, budget=budget)
     state, sampler = tempering.start(target, target.like, CHAINS, POOL), replace(SAMPLER, ess=ess)
     for done, run, ending, figures, converged in drive(Run.of(target, state, sampler), sampler):
         if figures is not None:

@@ -21,6 +21,7 @@ from examples import (
 )
 
 import pyro_opflow as opflow
+from pyro_opflow.api import posteriors
 from pyro_opflow.mcmc import importance
 from pyro_opflow.ppl import regressions
 from pyro_opflow.training import levels
@@ -147,3 +148,15 @@ def test_a_check_of_fields_has_the_closed_form_crps():
     found = opflow.check(prior, prior.sample((40,)), **QUIET)
     assert found.crps == pytest.approx(np.pi**-0.5, abs=4.5 * 0.4 / (40 * 14) ** 0.5)
     assert len(found.plot().axes) == 13
+
+
+@pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning")
+def test_hard_functions_share_the_work_unless_there_is_a_time_budget(gp, monkeypatch):
+    budgets = []
+    monkeypatch.setattr(importance, "MAX_PARETO_K", -np.inf)
+    monkeypatch.setattr(regressions.weighed, "__defaults__", (0,))
+    monkeypatch.setattr(regressions, "sampled", lambda *_, budget: budgets.append(budget) or ())
+    monkeypatch.setattr(posteriors, "WORK", 120)
+    for count, seconds in (1, None), (50, None), (50, 1000):
+        opflow.impute(gp, gappy(regimes(count)), noise=0.1, seconds=seconds, **QUIET)
+    assert budgets == [400, 10, posteriors.BUDGET]
