@@ -37,8 +37,8 @@ class Spline:
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.tail is not None:
-            beyond = (x.abs() - FAR).clamp(min=0)
-            x = x + x.sign() * (beyond.expm1() - beyond)
+            beyond = (x.abs() - FAR).relu()
+            x = x.clamp(-FAR, FAR) + x.sign() * beyond.expm1()
             inner = x.clamp(-TAIL_RANGE, TAIL_RANGE)
             rise = (self.tail * inner).exp()
             x = ((rise - 1 / rise) / self.tail + (x - inner) * (rise + 1 / rise)) / 2
@@ -61,8 +61,8 @@ class Spline:
             inner = (self.tail * x).clamp(-limit, limit)
             slope = (1 + inner.square()).sqrt()
             white = ((inner + slope).log() - inner / slope) / self.tail + x / slope
-            beyond = (white.abs() - FAR).clamp(min=0)
-            white = white + white.sign() * (beyond.log1p() - beyond)
+            beyond = (white.abs() - FAR).relu()
+            white = white.clamp(-FAR, FAR) + white.sign() * beyond.log1p()
             return white, -self.log_scale - (slope * (1 + beyond)).log()
         inner = x.clamp(-SPLINE_RANGE, SPLINE_RANGE)
         left, width, bottom, height, d0, d1 = self._segment(inner, side=1)

@@ -144,7 +144,7 @@ def test_draws_near_the_limits_invert_with_autograds_log_determinant(monkeypatch
 
 @pytest.mark.parametrize("bins", [0, 1, 6])
 def test_bijections_are_monotone_invertible_and_start_as_the_identity(bins):
-    x = torch.linspace(-30, 30, 601).double().mul(1 if bins else 0.4).requires_grad_()
+    x = torch.linspace(-30, 30, 601).double().requires_grad_()
     start = Spline(torch.zeros(601, parameter_count(bins)).double())(x)
     near = x.abs() < (100 if bins else 4.5)  # With no bins there are tails, at first slight ones.
     torch.testing.assert_close(start[near], x[near], atol=1e-7, rtol=1e-7 if bins else 0.08)

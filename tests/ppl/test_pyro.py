@@ -16,10 +16,10 @@ import pyro_opflow as opflow
 
 def test_nuts_mixes_on_the_whitened_model(gp):
     model = opflow.whiten(readings_model)
-    mcmc = MCMC(NUTS(model, max_tree_depth=4), 200, 60, disable_progbar=True)
+    mcmc = MCMC(NUTS(model, max_tree_depth=4), 300, 100, disable_progbar=True)
     mcmc.run(gp)
     u = Predictive(model, mcmc.get_samples())(gp)["u"]
-    assert_posterior(u.reshape(1, 200, 12), *exact())
+    assert_posterior(u.reshape(1, 300, 12), *exact())
 
 
 def test_svi_finds_the_posterior_of_the_whitened_model(gp):

@@ -282,10 +282,10 @@ def test_sparse_priors_keep_the_mass_that_rounds_to_their_ends():
         pyro.sample("rate", dist.Gamma(0.02, 0.5))
         pyro.sample("variance", dist.InverseGamma(6.0, 2.0))
 
-    posterior = opflow.sample(model, sampler=Sampler(ess=3000), **QUIET).posterior
+    posterior = opflow.sample(model, sampler=Sampler(ess=10_000), **QUIET).posterior
     assert_posterior(posterior["share"], 0.5, stats.beta.std(0.1, 0.1))
     shares = stats.dirichlet([0.1, 0.2, 0.3])
     assert_posterior(posterior["shares"], shares.mean(), shares.var() ** 0.5)
     assert_posterior(1 / posterior["variance"], 3, 6**0.5 / 2)
     tiny = stats.gamma.cdf(1e-20, 0.02, scale=2)
-    assert (posterior["rate"] < 1e-20).mean() == pytest.approx(tiny, abs=4.5 * 0.5 / 3000**0.5)
+    assert (posterior["rate"] < 1e-20).mean() == pytest.approx(tiny, abs=0.02)
