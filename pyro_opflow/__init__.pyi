@@ -12,9 +12,11 @@ from .api.plot import plot
 from .api.regress import regress, regression_model
 from .api.sample import sample
 from .api.surprise import SurpriseWarning
+from .data.averages import Averages
 from .data.log import Log
 from .data.points import Times
 from .domains.grid import Grid
+from .domains.points import Points
 from .flows.transform import OpFlowTransform
 from .mcmc.settings import Sampler
 from .paper.f2id import f2id
@@ -29,6 +31,7 @@ from .training.settings import Training
 
 __all__ = [
     "PSGLD",
+    "Averages",
     "ConvergenceWarning",
     "Grid",
     "Log",
@@ -37,6 +40,7 @@ __all__ = [
     "OpFlowTransform",
     "PairedOpFlow",
     "PaperFlow",
+    "Points",
     "Sampler",
     "SurpriseWarning",
     "Times",

@@ -16,9 +16,8 @@ from pyro_opflow.data.functions import read_functions
 from pyro_opflow.data.observations import Observations, Readings
 from pyro_opflow.data.sequence import Links
 from pyro_opflow.domains.detail import Detail
-from pyro_opflow.domains.interpolation import Stencil
 from pyro_opflow.domains.sizes import check_dense
-from pyro_opflow.ppl.problems import Knowledge, missed
+from pyro_opflow.ppl.problems import Knowledge, missed_by_each
 from pyro_opflow.priors.base import FunctionPrior, check_single
 from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.training.gaussian import covariance_of
@@ -38,7 +37,7 @@ class Archive:
     def read(cls, prior: Any, data: Any, covariates: Any) -> Archive:
         check_single(prior)
         observations = read_functions(data, prior.grid, prior.channels)
-        if observations.size != math.prod(prior.event_shape) or not len(observations.values):
+        if observations.size != math.prod(prior.packed_shape) or not len(observations.values):
             raise ValueError(
                 f"data must hold functions of shape {tuple(prior.event_shape)}, but hold "
                 f"{len(observations.values)} with {observations.channel_count} channels"
@@ -85,12 +84,11 @@ class Archive:
 
 def with_residual(detail: Detail, readings: Readings) -> Readings:
     """Each reading gets the variance of what interpolation misses, as if they were independent."""
-    variances = missed(detail, Stencil(*(part[..., None] for part in readings.stencil)))
-    return readings._replace(missed=variances[..., 0, 0].clamp(min=0))
+    return readings._replace(missed=missed_by_each(detail, readings.stencil))
 
 
 def moments(prior: FunctionPrior) -> tuple[Tensor, Tensor]:
     """The mean and covariance of the prior's flattened draws."""
-    check_dense(prior.event_shape.numel(), "check, and noisy readings without noise=, take")
-    draws = torch.cat([prior.pooled(1024).flatten(1) for _ in range(MOMENT_DRAWS // 1024)])
+    check_dense(prior.packed_shape.numel(), "check, and noisy readings without noise=, take")
+    draws = torch.cat([prior.flatten(prior.pooled(1024)) for _ in range(MOMENT_DRAWS // 1024)])
     return draws.mean(0, dtype=torch.float64), covariance_of(draws)

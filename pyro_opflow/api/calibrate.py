@@ -49,6 +49,7 @@ class Calibration:
             name: np.stack([ranks, abs(2 * ranks - 1)], 1).reshape(len(ranks), -1)
             for name, ranks in self.ranks.items()
         }
+        tested = {name: own[:, ~np.isnan(own[0])] for name, own in tested.items()}  # Masked cells.
         return {
             name: min(1.0, float(kstest(r, "uniform", axis=0).pvalue.min()) * r.shape[1])
             for name, r in tested.items()
@@ -104,6 +105,7 @@ def calibrate(
                 below, tied = (
                     r(draws[name], world.truth[name]).double().mean(0) for r in (torch.lt, torch.eq)
                 )
+                tied = tied.masked_fill(world.truth[name].isnan(), torch.nan)
                 ranks.setdefault(name, []).append(
                     (below + tied * torch.rand_like(tied)).numpy(force=True)
                 )

@@ -166,7 +166,7 @@ def check(
 
         passed: list[Tensor] = []
         examples = overall.pooled(_example_count(prior))
-        tried = map(of_mixture, mixtures(examples.flatten(1).double(), scale))
+        tried = map(of_mixture, mixtures(prior.flatten(examples).double(), scale))
         scores = {PRIOR: of_flow(archive), GAUSSIAN: of_mixture(iter([(1.0, mean, covariance)]))}
         scores[MIXTURE] = min(tried, key=lambda own: float(own[:, 0].mean()))
         if covariates is not None:
@@ -174,7 +174,7 @@ def check(
             scores[PLAIN] = of_flow(Archive(fit(examples, prior.grid, **options), shown))
         sets = {
             "data": observations.nearest[:SHOWN],
-            "prior": archive.given.pooled(SHOWN).flatten(1),
+            "prior": prior.flatten(archive.given.pooled(SHOWN)),
             "Gaussian": mean + torch.randn(SHOWN, len(mean)).to(mean) @ root_of(covariance).T,
         }
     return Check(_table(scores), float(torch.cat(passed).double().mean()), prior, sets)

@@ -25,14 +25,14 @@ def is_conjugate(readings: Regression, sampler: Sampler) -> bool:
     is_plain = replace(sampler, resume=None) == plain and not hasattr(
         sampler.resume, "sampler_state"
     )
-    fits = len(readings.y) * readings.prior.event_shape.numel() <= MAX_DESIGN
+    fits = len(readings.y) * readings.prior.packed_shape.numel() <= MAX_DESIGN
     return readings.prior.flow.is_linear and readings.noise is not None and is_plain and fits
 
 
 @torch.no_grad()
 def conjugate_groups(readings: Regression, sampler: Sampler) -> Groups | None:
     """From independent draws. None if rounding has spoiled them, which MCMC would correct."""
-    prior, size = readings.prior, readings.prior.event_shape.numel()
+    prior, size = readings.prior, readings.prior.packed_shape.numel()
     errors = readings.likelihood(readings.y.new_zeros(prior.event_shape))
     both = torch.cat([readings.readings.stencil.design(size).T, readings.readings.values[None]])
     design, values = errors.whiten(both).double().tensor_split([-1])
@@ -40,8 +40,9 @@ def conjugate_groups(readings: Regression, sampler: Sampler) -> Groups | None:
     count = sampler.chains * math.ceil(
         max(min(DRAWS, NUMBERS / size), 2 * sampler.ess) / sampler.chains
     )
-    noise = torch.randn(count, *prior.event_shape, dtype=prior.dtype, device=prior.device)
+    noise = torch.randn(count, *prior.white_shape, dtype=prior.dtype, device=prior.device)
     u, weights = transport(noise, noise.new_ones(count, 1))
+    u = prior.unpack(u)
     if not (weights[:CHECKED] - readings.misfit(u[:CHECKED]) / 2).std() < ROUNDING:
         return None
     notes: dict[str, Tensor] = {}
@@ -51,5 +52,5 @@ def conjugate_groups(readings: Regression, sampler: Sampler) -> Groups | None:
         own = readings.likelihood(u)
         score = own.given_the_rest if isinstance(own, CorrelatedNormal) else own.log_prob
         notes = {"log_likelihood": score(readings.y), "posterior_predictive": own.sample()}
-    lp = white_log_prob(noise, len(prior.event_shape))
+    lp = white_log_prob(noise, len(prior.white_shape))
     return independent_groups(prior, u, lp, readings.y, notes, sampler.chains)

@@ -78,7 +78,7 @@ def effect(
         rows = rows[torch.randperm(len(rows), device=rows.device)[:MAX_ROWS]]
         count = max(min(NUMBERS // prior.event_shape.numel(), MAX_DRAWS * MAX_ROWS) // len(rows), 2)
         white = torch.randn(
-            count, len(rows), *prior.event_shape, dtype=prior.dtype, device=prior.device
+            count, len(rows), *prior.white_shape, dtype=prior.dtype, device=prior.device
         )
 
     def drawn(setting: Tensor) -> tuple[Tensor, Tensor]:

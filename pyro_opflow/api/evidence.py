@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from pyro_opflow.api.archive import Archive
 from pyro_opflow.api.noise import noise_for
-from pyro_opflow.data.matching import brief
+from pyro_opflow.data.labelled import brief
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.tempering import anneal
@@ -74,7 +74,7 @@ def _estimates(archive: Archive, noise: Tensor) -> Iterator[tuple[Tensor, Tensor
     yield rows[is_empty], noise.new_zeros(()), 0
     if len(whole := rows[is_whole]):
         with torch.no_grad():
-            density = prior.take(whole).log_prob(held[whole].unflatten(1, prior.event_shape))
+            density = prior.take(whole).log_prob(prior.unflatten(held[whole]))
         yield whole, density, 0
     for batch in batches(knowledge, rows[~is_whole & ~is_empty]):
         target = Regressions.of(prior.take(batch), knowledge.problems(batch), math.inf)

@@ -47,7 +47,7 @@ def fill(
         sd = noise_for(archive, noise)
         if count:
             gaps, detail = (
-                read_functions(twin, prior.grid, prior.channels).to(prior.device),
+                read_functions(twin, prior.grid, prior.channels, strict=False).to(prior.device),
                 prior.detail,
             )
 

@@ -14,10 +14,11 @@ from tqdm.auto import tqdm
 
 from pyro_opflow.data.sequence import Links
 from pyro_opflow.data.source import Source
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.transition import Transition
 from pyro_opflow.paper.paired import PairedOpFlow
+from pyro_opflow.paper.partitions import check_even
 from pyro_opflow.paper.settings import PaperFlow
 from pyro_opflow.paper.training import latent_for, learn_blocks
 from pyro_opflow.priors.opflow import OpFlow
@@ -38,7 +39,7 @@ MAX_LAGS = 32
 
 def fit(
     data: Any,
-    grid: Grid | None = None,
+    grid: Domain | None = None,
     *,
     covariates: Any = None,
     lags: int = 0,
@@ -58,8 +59,9 @@ def fit(
         own points are a list of ``(x, y)`` tuples, or a long table indexed by function and axes.
         Time-stamped readings are a `Log`. A memory map or a torch `Dataset` may be larger than
         memory.
-    :param grid: Needed where channels and axes cannot be told apart. Unlabelled curves lie on
-        [0, 1] without it.
+    :param grid: A `Grid` or `Points`. It is needed where channels and axes cannot be told apart.
+        Unlabelled curves lie on [0, 1] without it. A field with no mask of its own has the cells
+        that no example has masked.
     :param covariates: What is known of each example, as a `DataFrame`, a `Dataset` or a dict of
         arrays by name: numbers, flags, categories, dates, vectors, or functions on the grid.
         Values may be missing. Labelled rows are matched to the examples by their labels. The
@@ -93,10 +95,10 @@ def fit(
         raise ValueError(
             "the paper's architectures take no covariates and no lags: leave partition as it is"
         )
-    source = Source(data, grid, groups, limits, noise, covariates, is_series=lags > 0)
+    source = Source(data, grid, groups, limits, noise, covariates, lags > 0, is_box=bool(paper))
     observations, group = source.observations, ProcessGroup(training.distributed)
     if paper:
-        observations.grid.check_even()
+        check_even(observations.grid)
     error = None if source.noise is None else source.noise.tolist()
     settings = source.limits.tolist(), error, dtype, paper and replace(paper, operator=None)
     tables = (

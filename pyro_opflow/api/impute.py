@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_opflow.api.archive import Archive
 from pyro_opflow.api.noise import noise_for
 from pyro_opflow.api.posteriors import DRAWS, Posteriors, deadline_after
-from pyro_opflow.api.results import container, grid_attrs, storable_name
+from pyro_opflow.api.results import container, on_domain, storable_name
 from pyro_opflow.api.summaries import listed, summarised
 from pyro_opflow.ppl.regressions import CHAINS
 from pyro_opflow.priors.base import FunctionPrior
@@ -51,7 +51,7 @@ def impute(
     deadline, archive = deadline_after(seconds), Archive.read(prior, data, covariates)
     wanted, size = (
         None if summaries is None else listed(summaries, "summaries"),
-        archive.observations.size,
+        prior.event_shape.numel(),
     )
     leading: dict[str, Any] = {"chain": np.arange(CHAINS), "draw": np.arange(DRAWS)}
     leading = {"statistic": np.array(list(map(str, wanted)))} if wanted else leading
@@ -65,9 +65,8 @@ def impute(
 
     def keep(rows: Tensor, draws: Tensor) -> None:
         draws = draws.movedim(0, 2).to(prior.dtype)
-        kept[..., rows.cpu(), :] = (
-            summarised(draws.flatten(0, 1), wanted) if wanted else draws
-        ).cpu()
+        draws = summarised(draws.flatten(0, 1), wanted) if wanted else draws
+        kept[..., rows.cpu(), :] = prior.unflatten(draws).flatten(-len(prior.event_shape)).cpu()
 
     with seeded(seed):
         posteriors = Posteriors(archive, noise_for(archive, noise), keep, deadline)
@@ -81,17 +80,15 @@ def _result(posteriors: Posteriors, kept: Tensor, leading: dict[str, np.ndarray]
     functions = {"function": _storable(labels)}
     channels = {"channel": np.array(prior.channels)} if prior.channels else {}
     taken = *leading, "function", "u", *channels
-    names = [
-        f"u_{name}" if name in taken else name for name in map(storable_name, prior.grid.names)
-    ]
-    axes = dict(zip(names, prior.grid.coords, strict=True))
+    names = [f"u_{name}" if name in taken else name for name in map(storable_name, prior.grid.dims)]
+    axes = dict(zip(names, prior.grid.dims.values(), strict=True))
     draws, coords = (
         kept.unflatten(-1, prior.event_shape).numpy(),
         leading | functions | channels | axes,
     )
-    u = xr.DataArray(draws, coords, list(coords), attrs=grid_attrs(prior.grid))
+    u = on_domain(xr.DataArray(draws, coords, list(coords)), prior.grid)
     for level, name in enumerate(labels.names):
-        if isinstance(name, str) and storable_name(name) not in (*coords, "u"):
+        if isinstance(name, str) and storable_name(name) not in (*u.coords, "u"):
             u.coords[storable_name(name)] = "function", _storable(labels.get_level_values(level))
     converged = posteriors.converged
     attrs = {"inference_library": "pyro_opflow", "converged": int(converged.all())}

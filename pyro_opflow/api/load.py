@@ -42,11 +42,11 @@ def load(path: str | PathLike) -> OpFlow:
     saved = storage.read(path, "prior", MODULES)
     latent = latent_on(saved["grid"], **saved["latent"], dtype=saved["dtype"])
     parts = saved["flow"]
-    flow = (Flow if "levels" in parts else OpFlowTransform)(latent.event_shape, **parts)
+    flow = (Flow if "levels" in parts else OpFlowTransform)(latent.packed_shape, **parts)
     report = saved["report"] and FitReport(**saved["report"])
     kernels = [Kernel(**kernel) for kernel in saved["kernels"]]
     detail = Detail(saved["grid"], kernels, *saved["scales"])
     kind = PairedOpFlow if saved["prior"] == PairedOpFlow.tag else OpFlow
     own = saved.get("transition")
-    transition = own and Transition(**own | {"flow": Flow(latent.event_shape, **own["flow"])})
+    transition = own and Transition(**own | {"flow": Flow(latent.packed_shape, **own["flow"])})
     return kind.assemble(latent, flow, report, detail, transition)

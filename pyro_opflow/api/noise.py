@@ -74,7 +74,7 @@ def _likeliest(archive: Archive) -> Tensor:
     sd = scale * (logs.exp() * (fit(logs) - without > CLEAR)).to(scale)
     # Functions of another shape also pass for noisy ones, but their errors are smooth.
     grid = prior.grid
-    smooth = matern(grid.unit_points, REACH / (torch.tensor(grid.shape).double() - 1), 1.5).to(sd)
+    smooth = matern(grid.unit_points, REACH * grid.spacing, 1.5).to(sd)
     others = covariance + torch.kron(sd.square().diag(), smooth)
     gain = max(float(fit(logs - drop, others) - fit(logs)) for drop in (0.3, 1.0))
     if gain > CLEAR + SMOOTHER * count:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import json
+import math
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xarray as xr
 
-from pyro_opflow.api.results import grid_attrs
+from pyro_opflow.api.maps import INK, Map, plottable
+from pyro_opflow.api.results import domain_of, on_domain
 from pyro_opflow.data.gridded import on_grid
-from pyro_opflow.domains.grid import Grid
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.seeding import seeded
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PRIOR_DRAWS, BAND = 1000, 1.645  # A 90% band reaches this many sd.
-INK, TRUTH = "#1b2430", "#d1495b"
+TRUTH = "#d1495b"
 
 
 def plot(
@@ -38,7 +38,8 @@ def plot(
     """Draw a prior, or a function site of a posterior, with one row for each channel.
 
     A curve gets its mean, 50% and 90% bands and a few draws. A field gets panels of its mean,
-    its sd and two draws at most. The readings of a `regress` result are marked.
+    its sd and two draws at most, with its coast or its stations. The
+    readings of a `regress` result are marked.
 
     :param source: A prior, or a result of `regress` or `sample`.
     :param truth: A function to show beside it.
@@ -52,9 +53,7 @@ def plot(
     readings = getattr(source, "constant_data", {})
     known = None
     if truth is not None:
-        grid = Grid.from_coords(*(functions[axis].values for axis in axes), names=axes)
-        if "grid_notes" in functions.attrs:
-            grid = grid.noted(**json.loads(functions.attrs["grid_notes"]))
+        grid = domain_of(functions)
         channels = (
             tuple(functions["channel"].values.tolist()) if "channel" in functions.dims else None
         )
@@ -63,30 +62,35 @@ def plot(
         if values.shape != functions.shape[1:][-max(values.ndim, len(axes)) :]:
             raise ValueError(f"truth must have shape {functions.shape[1:]}, not {values.shape}")
         known = functions[0].copy(data=np.broadcast_to(values, functions.shape[1:]))
+    if "grid_places" in functions.attrs and len(places := domain_of(functions).names) == 1:
+        functions = _in_order(functions, places[0])
+        known = None if known is None else _in_order(known, places[0])
+        axes, functions.attrs = list(places), {}
     select = {dim: _position(functions, dim, pick) for dim, pick in (select or {}).items()}
     if len(axes) == 3 and not select.keys() & set(axes):
         select[axes[-1]] = functions.sizes[axes[-1]] // 2
     if select.keys() & set(axes):
         axes, readings = [axis for axis in axes if axis not in select], {}
     functions, known = functions.isel(select), None if known is None else known.isel(select)
+    chart = Map.of(functions, axes)
     rows = [dim for dim in functions.dims[1:] if dim not in axes]
     if len(rows) > 1 or (rows and functions.sizes[rows[0]] > 12):
         raise ValueError(f"{site!r} holds too many functions: pass select={{{rows[0]!r}: 0}}")
 
-    columns = 1 if len(axes) == 1 else 2 + min(draws, 2) + (known is not None)
+    columns = 1 if not chart else 2 + min(draws, 2) + (known is not None)
     panels = _panels(ax, functions.sizes[rows[0]] if rows else 1, columns)
     shown = np.random.default_rng(seed).permutation(len(functions))[:draws]
     for number, row in enumerate(panels):
         pick = dict.fromkeys(rows, number)
         one, true = functions.isel(pick), None if known is None else known.isel(pick)
-        marks = _marks(readings, one, axes)
+        marks = _marks(readings, one, chart.names if chart else axes)
         label = str(one[rows[0]].item()) if rows and one[rows[0]].dtype.kind == "U" else site
         label += f" ({rows[0]} {number})" if rows and label == site else ""
-        if len(axes) == 1:
+        if not chart:
             _curve(row[0], one, shown, true, marks, color)
         else:
-            _field(row, one, shown[:2], true, marks)
-        row[0].set_ylabel(label if len(axes) == 1 else f"{label}\n{axes[0]}", parse_math=False)
+            _field(row, chart, one, shown[:2], true, marks)
+        row[0].set_ylabel(f"{label}\n{chart.down}" if chart else label, parse_math=False)
     return panels[0, 0].get_figure(root=True)
 
 
@@ -94,27 +98,28 @@ def gallery(prior: FunctionPrior, rows: dict[str, Tensor]) -> Figure:
     """Sets of flattened functions side by side, on one scale for each channel."""
     grid, channels = prior.grid, prior.channels or ["u"]
     sets = {
-        n: v.reshape(len(v), len(channels), *grid.shape).numpy(force=True) for n, v in rows.items()
+        name: grid.unflatten(own.reshape(len(own), len(channels), -1)).numpy(force=True)
+        for name, own in rows.items()
     }
     if grid.ndim == 1:
+        order = grid.coords[0].argsort()
         panels = _panels(None, len(channels), len(sets))
         for number, row in enumerate(panels):
             for ax, (name, values) in zip(row, sets.items(), strict=True):
-                ax.plot(_plottable(grid.coords[0]), values[:, number].T, lw=0.9)
+                ax.plot(plottable(grid.coords[0])[order], values[:, number, order].T, lw=0.9)
                 ax.sharey(row[0])
                 ax.set_title(name)
                 ax.set_xlabel(grid.names[0], parse_math=False)
             row[0].set_ylabel(str(channels[number]), parse_math=False)
         return panels[0, 0].get_figure(root=True)
-    sets = {n: v[..., grid.shape[-1] // 2] if grid.ndim == 3 else v for n, v in sets.items()}
+    sets = {n: v[..., v.shape[-1] // 2] if v.ndim == 5 else v for n, v in sets.items()}
+    chart = Map.on(grid)
     panels = _panels(None, len(channels) * len(sets), min(4, *map(len, sets.values())))
     for number, own in enumerate(panels.reshape(len(channels), len(sets), -1)):
         low, high = np.nanquantile([v[: own.shape[1], number] for v in sets.values()], [0.01, 0.99])
         for row, (name, values) in zip(own, sets.items(), strict=True):
             for ax, image in zip(row, values[:, number], strict=False):
-                mesh = ax.pcolormesh(
-                    *map(_plottable, grid.coords[1::-1]), image, vmin=low, vmax=high
-                )
+                mesh = chart.draw(ax, image, vmin=low, vmax=high)
             row[0].set_ylabel(f"{channels[number]}: {name}", parse_math=False)
         own[0, 0].figure.colorbar(mesh, ax=own)
     return panels[0, 0].get_figure(root=True)
@@ -126,43 +131,47 @@ def contrasts(mean: xr.DataArray, error: xr.DataArray, ax: Any) -> Figure:
     labels = [f"{name} = {label}" for label in mean.indexes[name].astype(str)]
     both = xr.concat([mean, error], "figure")
     both = both.isel({axes.pop(): mean.shape[-1] // 2}) if len(axes) == 3 else both
+    chart = Map.of(mean, axes)
     both = both if "channel" in both.dims else both.expand_dims(channel=[""])
-    channels, places = both["channel"].values, [_plottable(both[axis].values) for axis in axes]
+    if not chart and "grid_places" in mean.attrs:
+        place = domain_of(mean).names[0]
+        both, axes = _in_order(both, place), [place]
+    channels, places = both["channel"].values, [plottable(both[axis].values) for axis in axes]
     values = both.transpose("channel", name, "figure", ...).values[:, 1:]
-    is_curve = len(axes) == 1
-    panels = _panels(ax, *((len(channels), 1) if is_curve else (values[:, :, 0, 0, 0].size, 2)))
+    panels = _panels(ax, *((math.prod(values.shape[:2]), 2) if chart else (len(channels), 1)))
     for rows, channel, own in zip(np.split(panels, len(channels)), channels, values, strict=True):
         title = f"{channel}: " * bool(str(channel)) + f"change from {labels[0]}"
         for number, (label, (change, sd)) in enumerate(zip(labels[1:], own, strict=True)):
-            if is_curve:
+            if not chart:
                 color = rows[0, 0].plot(*places, change, lw=2, label=label)[0].get_color()
                 band = change - BAND * sd, change + BAND * sd
                 rows[0, 0].fill_between(*places, *band, color=color, alpha=0.2, lw=0)
                 continue
-            (left, right), most = rows[number], abs(own[:, 0]).max()
-            mesh = left.pcolormesh(*places[::-1], change, cmap="RdBu_r", vmin=-most, vmax=most)
+            (left, right), most = rows[number], np.nanmax(abs(own[:, 0]))
+            mesh = chart.draw(left, change, cmap="RdBu_r", vmin=-most, vmax=most)
             left.figure.colorbar(mesh, ax=left)
-            left.figure.colorbar(
-                right.pcolormesh(*places[::-1], sd, cmap="magma", vmin=0), ax=right
-            )
+            left.figure.colorbar(chart.draw(right, sd, cmap="magma", vmin=0), ax=right)
             left.set_title(f"{label}\n{title}", parse_math=False)
             right.set_title("standard error")
-        if is_curve:
+        if not chart:
             rows[0, 0].axhline(0, color=INK, lw=0.8)
             rows[0, 0].set_ylabel(title, parse_math=False)
-            _finish(rows[0, 0], mean[axes[0]])
+            _finish(rows[0, 0], both[axes[0]])
     return panels[0, 0].get_figure(root=True)
 
 
 def labelled(prior: FunctionPrior, values: Tensor, name: str, labels: Any = None) -> xr.DataArray:
     """Functions along a first dimension, which has that `name` and any `labels`."""
     coords = {"channel": list(prior.channels)} if prior.channels else {}
-    coords |= zip(prior.grid.names, prior.grid.coords, strict=True)  # type: ignore[arg-type]
-    name = f"{name}_value" if name in coords else name
-    array = xr.DataArray(
-        values.numpy(force=True), coords, (name, *coords), attrs=grid_attrs(prior.grid)
-    )
+    coords |= prior.grid.dims  # type: ignore[arg-type]
+    name = f"{name}_value" if name in (*coords, *prior.grid.names) else name
+    array = on_domain(xr.DataArray(values.numpy(force=True), coords, (name, *coords)), prior.grid)
     return array if labels is None else array.assign_coords({name: np.asarray(labels)})
+
+
+def _in_order(functions: xr.DataArray, place: str) -> xr.DataArray:
+    """Functions on `Points` along a line, as curves."""
+    return functions.swap_dims({functions.dims[-1]: place}).sortby(place)
 
 
 def _position(functions: xr.DataArray, dim: str, pick: Any) -> Any:
@@ -175,7 +184,7 @@ def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[st
     if isinstance(source, FunctionPrior):
         with seeded(seed):
             values = source.pooled(PRIOR_DRAWS).reshape(-1, *source.event_shape)
-        return labelled(source, values, "sample"), list(source.grid.names)
+        return labelled(source, values, "sample"), list(source.grid.dims)
     if not hasattr(source, "posterior"):
         raise TypeError(f"plot takes a prior or a result with draws, not {type(source).__name__}")
     if site not in source.posterior:
@@ -228,7 +237,7 @@ def _curve(
     color: str,
 ) -> None:
     axis, values = str(functions.dims[1]), functions.values
-    x = _plottable(functions[axis].values)
+    x = plottable(functions[axis].values)
     for share, alpha in (0.9, 0.14), (0.5, 0.26):
         low, high = np.quantile(values, [0.5 - share / 2, 0.5 + share / 2], axis=0)
         ax.fill_between(x, low, high, color=color, alpha=alpha, lw=0, label=f"{share:.0%} band")
@@ -247,7 +256,7 @@ def _curve(
             "ms": 7 if len(marks[axis]) < 50 else 3,
         }
         ax.errorbar(
-            _plottable(marks[axis]),
+            plottable(marks[axis]),
             marks["value"],
             marks.get("noise"),
             label="readings",
@@ -267,13 +276,13 @@ def _finish(ax: Axes, axis: xr.DataArray) -> None:
 
 def _field(
     row: np.ndarray,
+    chart: Map,
     functions: xr.DataArray,
     shown: np.ndarray,
     truth: xr.DataArray | None,
     marks: dict[str, np.ndarray],
 ) -> None:
-    down, across = map(str, functions.dims[1:])
-    x, y, values = *(_plottable(functions[d].values) for d in (across, down)), functions.values
+    down, across, values = chart.down, chart.across, functions.values
     images = [
         ("mean", values.mean(0)),
         ("sd", values.std(0)),
@@ -283,20 +292,8 @@ def _field(
     low, high = np.nanquantile([image for title, image in images if title != "sd"], [0.002, 0.998])
     for ax, (title, image) in zip(row, images, strict=True):
         scale = {"cmap": "magma", "vmin": 0} if title == "sd" else {"vmin": low, "vmax": high}
-        ax.figure.colorbar(ax.pcolormesh(x, y, image, **scale), ax=ax)
+        ax.figure.colorbar(chart.draw(ax, image, **scale), ax=ax)
         if marks and title in ("mean", "sd"):
-            ax.plot(
-                _plottable(marks[across]),
-                _plottable(marks[down]),
-                "o",
-                color=INK,
-                mec="white",
-                ms=4,
-            )
+            chart.mark(ax, plottable(marks[across]), plottable(marks[down]))
         ax.set_title(title)
         ax.set_xlabel(across, parse_math=False)
-
-
-def _plottable(labels: np.ndarray) -> np.ndarray:
-    """Matplotlib has no axis for durations, so they are shown in hours."""
-    return labels / np.timedelta64(1, "h") if labels.dtype.kind == "m" else labels

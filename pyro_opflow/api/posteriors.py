@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from pyro_opflow.api.archive import Archive
 from pyro_opflow.api.surprise import Surprise, SurpriseWarning
-from pyro_opflow.data.matching import brief
+from pyro_opflow.data.labelled import brief
 from pyro_opflow.data.sequence import ancestors
 from pyro_opflow.mcmc.driver import OutOfTime
 from pyro_opflow.mcmc.importance import FITTED, Weighted

@@ -34,6 +34,7 @@ def regress(
 
     :param x: ``(m,)`` on a line, else ``(m, axes)``; in any order, and points may repeat.
         A table is read by the axes' names. On a time axis: times, or text such as ``"08:30"``.
+        `Points` also take their labels. Readings over intervals or areas are `Averages`.
     :param y: ``(m,)`` or ``(channels, m)``, with NaN where there is no reading. A table is
         read by the channels' names, and labelled rows are matched to those of `x`.
     :param noise: Its standard deviation: one, one per reading, or one per channel. None infers
@@ -74,7 +75,8 @@ def _warn_of_surprise(readings: Regression, posterior: xr.Dataset) -> None:
     assert u is not None
     misfit = readings.misfit(u, None if scales is None else scales.view(len(u), -1))[:, None]
     count = misfit.new_tensor([len(readings.y)])
-    if Surprise.of(readings.prior, u.flatten(1)[:, None], misfit, u[0].numel(), count).is_great:
+    flat = readings.prior.flatten(u)
+    if Surprise.of(readings.prior, flat[:, None], misfit, flat.shape[1], count).is_great:
         warnings.warn(
             "the readings are unlike anything that the prior knows, so the posterior may be too "
             "narrow: check their units, their places and the noise",

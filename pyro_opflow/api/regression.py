@@ -15,9 +15,17 @@ from torch.nn.functional import pad
 
 from pyro_opflow.api.results import storable_name
 from pyro_opflow.arrays import first_index
+from pyro_opflow.data.averages import Averages, points_of
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.points import locate
-from pyro_opflow.data.readings import listed, own_rows, read_correlation, read_noise, read_values
+from pyro_opflow.data.readings import (
+    listed,
+    own_rows,
+    read_correlation,
+    read_noise,
+    read_values,
+    stencil_for,
+)
 from pyro_opflow.data.screening import check_finite, check_reach
 from pyro_opflow.domains.coordinates import NUMBER
 from pyro_opflow.domains.sizes import check_dense
@@ -39,8 +47,10 @@ class Regression:
     def __init__(self, prior: FunctionPrior, x: Any, y: Any, noise: Any, correlation: Any) -> None:
         check_single(prior)
         self.prior: Any = prior
-        grid, channels, columns = prior.grid, prior.channels, locate(prior.grid, x)
-        values = read_values(x, y, channels, "y")[0].to(prior.device)
+        grid, channels = prior.grid, prior.channels
+        self.averaging = x.over(grid, prior.device) if isinstance(x, Averages) else None
+        columns = [*self.averaging.stencil.places] if self.averaging else locate(grid, x)
+        values = read_values(x := points_of(x), y, channels, "y")[0].to(prior.device)
         shape = (prior.channel_count, len(columns[0]))
         if torch.atleast_2d(values).shape != shape:
             raise ValueError(
@@ -53,7 +63,8 @@ class Regression:
             raise ValueError(f"y is infinite at reading {first}; use NaN for a gap")
         if values.isnan().all():
             raise ValueError("y holds no reading; for draws from the prior, call prior.sample")
-        self.readings, self.channel, self.column = listed(grid, columns, values)
+        stencil = self.averaging.stencil if self.averaging else stencil_for(grid, columns, values)
+        self.readings, self.channel, self.column = listed(grid, stencil, values)
         self.points = torch.stack([own.double() for own in columns], 1).detach().to(prior.device)
         stencil = self.readings.stencil
         self.stencil = stencil._replace(weights=stencil.weights.to(prior.dtype))
@@ -80,7 +91,7 @@ class Regression:
 
     def likelihood(self, u: Tensor, scales: Tensor | None = None) -> Any:
         """:param scales: ``(..., channel)``: the noise, if it was not given."""
-        mean = self.stencil(u.flatten(-len(self.prior.event_shape)))
+        mean = self.stencil(self.prior.flatten(u))
         if self.errors:
             scales = self.y.new_ones(self.prior.channel_count) if scales is None else scales
             scale = scales[..., self.channel[self.errors.index[:, :1]]]
@@ -121,11 +132,12 @@ class Regression:
         count, by_cell = len(self.y), stencil.corners[0].argsort(stable=True)
         most = min(BLOCK, math.ceil(BLOCK_NUMBERS / count))
         most = count if correlation is not None or count <= ONE_BLOCK else most
+        reader = self.averaging.take(self.column) if self.averaging else stencil
         channels = [by_cell[self.channel[by_cell] == own] for own in self.channel.unique()]
         side = min(most, max(map(len, channels)))
         blocks = [pad(own, (0, -len(own) % side), value=-1).view(-1, side) for own in channels]
         missed = [
-            self.detail.missed(int(self.channel[i[0, 0]]), stencil.take(i))
+            self.detail.missed(int(self.channel[i[0, 0]]), reader.take(i))
             for own in blocks
             for i in own.split(max(1, ONE_BLOCK**2 // side**2))
         ]
@@ -168,4 +180,4 @@ def screen(prior: FunctionPrior, observations: Observations, noise: Tensor | Non
     check_finite(observations)
     with seeded(0):
         draws = prior.pooled(max(16, REACH_NUMBERS // prior.event_shape.numel()))
-    check_reach(observations, draws, prior.limits, noise)
+    check_reach(observations, prior.flatten(draws), prior.limits, noise)

@@ -3,6 +3,7 @@
 import json
 import time
 import warnings
+from collections.abc import Callable, Container
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.notes import notes_of, rebuilt
+from pyro_opflow.domains.points import Points
 from pyro_opflow.mcmc.driver import Outcome, Run
 from pyro_opflow.mcmc.state import Info
 from pyro_opflow.mcmc.stopping import Ending
@@ -114,6 +117,7 @@ def resume(sampling: Sampling, result: Any) -> Run:
     if shapes != {name: part.shape[2:] for name, part in draws.items()}:
         raise ValueError("resume= holds a run of another model")
     values = torch.cat([draws[name][..., None].flatten(2) for name in shapes], 2)
+    values = structure.filled(values, 0)
     return checkpoint.restore(sampling, state, (values, Info(*(stats[n] for n in Info._fields))))
 
 
@@ -170,27 +174,56 @@ class _Labels:
     ) -> xr.DataArray:
         name, shape = self.names[name], values.shape[len(leading) :]
         axes = [(site.plates.get(i, f"{name}_dim_{i}"), np.arange(n)) for i, n in enumerate(shape)]
-        if site.prior and len(shape) == site.value.ndim:
-            own = list(zip(site.prior.grid.names, site.prior.grid.coords, strict=True))
-            if site.prior.channels:
-                own.insert(0, ("channel", np.array(site.prior.channels)))
+        prior = site.prior if len(shape) == site.value.ndim else None
+        if prior:
+            own = list(prior.grid.dims.items())
+            if prior.channels:
+                own.insert(0, ("channel", np.array(prior.channels)))
             axes[-len(own) :] = own
         coords: dict[str, np.ndarray] = {}
         for dim, labels in axes:
-            dim = storable_name(dim)
-            while dim in self.reserved | coords.keys() or not np.array_equal(
-                self.coords.setdefault(dim, labels), labels
-            ):
-                dim = f"{name}_{dim}"
-            coords[dim] = labels
-        attrs = grid_attrs(site.prior.grid) if site.prior else {}
-        return xr.DataArray(_numpy(values), coords, (*leading, *coords), attrs=attrs)
+            coords[self._claimed(dim, name, labels, coords)] = labels
+        array = xr.DataArray(_numpy(values), coords, (*leading, *coords))
+        if not prior:
+            return array
+        # Other points may have the same labels.
+        return on_domain(
+            array, prior.grid, lambda *own: self._claimed(own[0], name, own[1], coords)
+        )
+
+    def _claimed(self, dim: str, site: str, labels: np.ndarray, taken: Container[str]) -> str:
+        dim = storable_name(dim)
+        while (
+            dim in self.reserved
+            or dim in taken
+            or not np.array_equal(self.coords.setdefault(dim, labels), labels)
+        ):
+            dim = f"{site}_{dim}"
+        return dim
 
 
-def grid_attrs(grid: Grid) -> dict[str, Any]:
-    """What `plot` needs, beside a function's coordinates, to rebuild its grid."""
-    has_notes = any(any(notes) for notes in grid.notes.values())
-    return {"grid_axes": grid.ndim} | ({"grid_notes": json.dumps(grid.notes)} if has_notes else {})
+def on_domain(
+    functions: xr.DataArray, grid: Domain, rename: Callable[[str, np.ndarray], str] | None = None
+) -> xr.DataArray:
+    """With the coordinates of any `Points`, and with what `domain_of` needs."""
+    attrs: dict[str, Any] = {"grid_axes": len(grid.shape)}
+    if notes := notes_of(grid):
+        attrs["grid_notes"] = json.dumps(notes)
+    if isinstance(grid, Points):
+        names = []
+        for name, own in zip(map(storable_name, grid.names), grid.coords, strict=True):
+            name = f"u_{name}" if name in (*functions.coords, "u") else name
+            names.append(rename(name, own) if rename else name)
+            functions = functions.assign_coords({names[-1]: (functions.dims[-1], own)})
+        attrs["grid_places"] = json.dumps(names)
+    return functions.assign_attrs(attrs)
+
+
+def domain_of(functions: xr.DataArray) -> Domain:
+    attrs, dims = functions.attrs, functions.dims[-int(functions.attrs.get("grid_axes", 1)) :]
+    names = json.loads(attrs["grid_places"]) if "grid_places" in attrs else list(map(str, dims))
+    notes = json.loads(attrs.get("grid_notes", "{}"))
+    return rebuilt([functions[name].values for name in names], names, **notes)
 
 
 def storable_name(name: Any) -> str:

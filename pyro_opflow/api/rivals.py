@@ -57,14 +57,14 @@ def _given(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A component's log posterior weight, and its means and variances for the hidden readings."""
     shown, hidden = (own.take(torch.tensor(0)) for own in (shown, hidden))
-    corners, weights = shown.stencil
+    corners, weights, _ = shown.stencil
     cross = (covariance[corners] * weights[..., None]).sum(0)
     tril = torch.linalg.cholesky(shown.stencil(cross) + shown.variances(noise).diag())
     misses = (shown.values - shown.stencil(mean))[:, None]
     white, gain = torch.linalg.solve_triangular(
         tril, torch.cat([misses, hidden.stencil(cross)], 1), upper=False
     ).tensor_split([1], 1)
-    corners, weights = hidden.stencil
+    corners, weights, _ = hidden.stencil
     variances = (weights[:, None] * covariance[corners[:, None], corners] * weights).sum((0, 1))
     logit = white.new_tensor(weight).log() - white.square().sum() / 2 - tril.diagonal().log().sum()
     return logit, hidden.stencil(mean) + white[:, 0] @ gain, variances - gain.square().sum(0)

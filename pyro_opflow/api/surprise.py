@@ -41,7 +41,7 @@ class Surprise(NamedTuple):
         squares = torch.full_like(misfit, torch.nan)
         if not isinstance(prior, PairedOpFlow):  # Half of a pair has no white noise of its own.
             with torch.no_grad():
-                white = prior.to_white(draws.unflatten(-1, prior.event_shape))[0]
+                white = prior.pull(draws.unflatten(-1, prior.packed_shape))[0]
             squares = white.flatten(2).square().sum(-1) + misfit - gaps
         readings, error = readings.to(squares), squares.std(0) / len(draws) ** 0.5
         slack = SLACK * readings * (readings / draws.shape[-1]).clamp(max=1).square()

@@ -14,7 +14,8 @@ from torch.nn.functional import silu
 from pyro_opflow.covariates.encoder import Encoder
 from pyro_opflow.covariates.regression import KernelRegression
 from pyro_opflow.data.covariate import Covariate
-from pyro_opflow.domains.interpolation import Resampling, Stencil
+from pyro_opflow.domains.interpolation import weighted_sums
+from pyro_opflow.domains.resampling import Resampling
 
 LEADING, MIXED, DONORS, MAX_LOG_SCALE = 4, 8, 32, 4.0
 NUMBERS_AT_ONCE = 2**22
@@ -193,11 +194,11 @@ class Response(nn.Module):
         return Context(loc + scale * self.centre, scale.expand_as(loc), code)
 
     def placed(self, values: Tensor) -> Tensor:
-        return Stencil(self.corners, self.weights)(values)
+        return weighted_sums(values, self.corners, self.weights)
 
     def on(self, move: Resampling) -> Response:
         """Its covariates stay on the grid that it learned from."""
-        new, (corners, weights) = copy.deepcopy(self), move.stencil
+        new, (corners, weights, _) = copy.deepcopy(self), move.stencil
         starts = torch.arange(0, self.corners.shape[1], move.old.size)[:, None]
         corners = (corners[:, None] + starts).flatten(1)
         new.corners = self.corners[:, corners].flatten(0, 1)

@@ -15,11 +15,11 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats, tensors_in
-from pyro_opflow.data.labelled import Labelled
-from pyro_opflow.data.matching import brief, on_axis
+from pyro_opflow.data.labelled import Labelled, brief
+from pyro_opflow.data.matching import along
 from pyro_opflow.data.points import Times
 from pyro_opflow.domains.coordinates import DATE, ZONED, as_coordinates, kind_of
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.interpolation import is_mapped
 
 MAX_CATEGORIES, MAX_NUMBERS = 500, 2**18
@@ -34,6 +34,7 @@ class Covariate:
         in `categories`, and a date as days on the wall clock of its `zone`.
     :ivar shape: Of one function's value. `names` and `labels` are those of its dimensions.
     :ivar points: The grid's size for a function on the grid, and otherwise 1.
+    :ivar mask: That grid's, flattened, if it has one.
     :ivar loc: With `scale`, `low` and `high`, one for each channel or entry of a vector.
     """
 
@@ -43,6 +44,7 @@ class Covariate:
     names: list[str | None] = field(default_factory=list)
     labels: list[list[str] | None] = field(default_factory=list)
     points: int = 1
+    mask: list[bool] | None = None
     categories: list[str] = field(default_factory=list)
     zone: str | None = None
     loc: list[float] = field(default_factory=lambda: [0.0])
@@ -51,7 +53,7 @@ class Covariate:
     high: list[float] = field(default_factory=list)
 
     @classmethod
-    def of(cls, name: str, values: Any, grid: Grid) -> Covariate:
+    def of(cls, name: str, values: Any, grid: Domain) -> Covariate:
         """From the examples' `values`."""
         if tensors_in(values):
             values = as_floats(values, f"covariate {name!r}").detach().cpu()
@@ -98,7 +100,7 @@ class Covariate:
             )
         return cls(name, kind, categories=categories)
 
-    def _shaped(self, values: Labelled, grid: Grid) -> Covariate:
+    def _shaped(self, values: Labelled, grid: Domain) -> Covariate:
         """A function on the grid takes the grid's order. Any other array is a vector."""
         dims, shape = values.dims[1:], list(values.values.shape[1:])
         if not 0 < math.prod(shape) <= MAX_NUMBERS:
@@ -110,27 +112,29 @@ class Covariate:
             turns = [i for i, name in enumerate(found) if name not in grid.alias_names]
             turns += map(found.index, grid.alias_names)
             dims, shape = [dims[i] for i in turns], [shape[i] for i in turns]
-        labels, points = [dim.labels for dim in dims], 1
-        if tuple(shape[-grid.ndim :]) == grid.shape:
+        labels, points, mask = [dim.labels for dim in dims], 1, None
+        if tuple(shape[-(count := len(grid.shape)) :]) == grid.shape:
             try:
-                labels[-grid.ndim :] = [
-                    own if own is None else own[on_axis(own, grid, axis).argsort()]
-                    for axis, own in enumerate(labels[-grid.ndim :])
-                ]
-                points = grid.size
+                orders = [along(dim, grid, axis) for axis, dim in enumerate(dims[-count:])]
             except ValueError:  # Its labels are not the grid's, though there are as many.
-                pass
+                orders = []
+            for axis, order in enumerate(orders, -count):
+                if order is not None and (own := labels[axis]) is not None:
+                    labels[axis] = own[order.argsort()]
+                points = grid.size
+                mask = None if grid.mask is None else grid.mask.ravel().tolist()
         return replace(
             self,
             shape=shape,
             names=[None if dim.name is None else str(dim.name) for dim in dims],
             labels=[None if own is None else list(map(_spelled, own)) for own in labels],
             points=points,
+            mask=mask,
         )
 
     @property
     def width(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) // len(self.mask or range(self.points)) * self.points
 
     def read(self, values: Any) -> tuple[Tensor, pd.Index | None]:
         """``(..., width)``, with NaN where one is missing; and the labels of its rows, if any."""
@@ -172,7 +176,11 @@ class Covariate:
                     )
                 numbers = numbers.index_select(dim, torch.from_numpy(own.get_indexer(known)))
         rows = values.index if isinstance(values, pd.DataFrame) else dims[0].labels
-        return numbers.double().flatten(-count).unflatten(-1, (-1, self.points)), rows
+        numbers = numbers.double().flatten(-count)
+        if self.mask:
+            cells = torch.from_numpy(np.flatnonzero(self.mask)).to(numbers.device)
+            return numbers.unflatten(-1, (-1, len(self.mask)))[..., cells], rows
+        return numbers.unflatten(-1, (-1, self.points)), rows
 
     def _numbers(self, values: Any) -> Tensor:
         what = f"covariate {self.name!r}"

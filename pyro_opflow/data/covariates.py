@@ -18,10 +18,10 @@ from pyro_opflow.data.matching import rows_for
 from pyro_opflow.data.options import by_function
 from pyro_opflow.data.points import row_labels
 from pyro_opflow.data.tables import is_long
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
 
 
-def describe(table: Any, grid: Grid, data: Any, labels: pd.Index) -> list[Covariate]:
+def describe(table: Any, grid: Domain, data: Any, labels: pd.Index) -> list[Covariate]:
     """The covariates of the examples in `data`, which have these `labels`."""
     columns = _columns(table)
     if not columns:

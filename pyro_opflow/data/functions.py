@@ -11,20 +11,27 @@ from pyro_opflow.data.log import Log
 from pyro_opflow.data.matching import Channels
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.tables import from_long, from_pairs, is_long, is_pairs
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain, check_domain
 
 
 def read_functions(
-    data: Any, grid: Grid | None, channels: Channels = None, learns: bool = False
+    data: Any,
+    grid: Domain | None,
+    channels: Channels = None,
+    learns: bool = False,
+    strict: bool = True,
 ) -> Observations:
-    """On a prior's `grid` and `channels`; or if it `learns`, on those that the data bring."""
-    if grid is not None and not isinstance(grid, Grid):
-        raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
+    """On a prior's `grid` and `channels`; or if it `learns`, on those that the data bring.
+
+    :param strict: Whether a value in a masked cell is refused, or else passed over.
+    """
+    if grid is not None:
+        check_domain(grid)
     if isinstance(data, Log):
         return data.observations(grid, channels, learns)
     if grid and isinstance(data, pd.Series | pd.DataFrame):
         names = [*data.index.names, data.columns.name if data.ndim == 2 else None]
-        if (first := names[0]) in grid.names and first not in names[1:]:
+        if (first := names[0]) in [*grid.dims] and first not in names[1:]:
             raise ValueError(
                 f"a table's first index level names its functions, but {first!r} is an axis: "
                 "transpose the table, or swap its levels"
@@ -32,7 +39,7 @@ def read_functions(
     if isinstance(data, pd.Series) and isinstance(data.index, pd.DatetimeIndex):
         raise ValueError("to cut time-stamped readings into days, pass opflow.Log(data)")
     if is_pairs(data):
-        return from_pairs(data, channels).observations(grid)
+        return from_pairs(data, channels).observations(grid, strict)
     if is_long(data, grid):
-        return from_long(data, channels).observations(grid)
-    return read_gridded(data, grid, channels, learns)
+        return from_long(data, channels).observations(grid, strict)
+    return read_gridded(data, grid, channels, learns, strict)

@@ -12,24 +12,28 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
-from pyro_opflow.data.labelled import CONTAINERS, Dim, Labelled, joined, placed, wide
+from pyro_opflow.data.labelled import CONTAINERS, Dim, Labelled, brief, joined, placed, wide
 from pyro_opflow.data.matching import (
     Channels,
     alias_for,
-    brief,
+    along,
     by_name,
     channel_dim,
     channels_from,
     in_channels,
-    on_axis,
     own_axis,
 )
 from pyro_opflow.data.observations import Observations
+from pyro_opflow.data.stations import has_places, own_points
 from pyro_opflow.domains.coordinates import as_coordinates, is_text, numbered
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.points import Points
 
 
-def on_grid(data: Any, grid: Grid, channels: Channels, what: str, partial: bool = False) -> Tensor:
+def on_grid(
+    data: Any, grid: Domain, channels: Channels, what: str, partial: bool = False
+) -> Tensor:
     """Values as ``(..., channel, *grid.shape)``, with a channel dimension if there are `channels`.
 
     :param partial: Whether labelled data may lack dimensions, to broadcast along them.
@@ -39,8 +43,10 @@ def on_grid(data: Any, grid: Grid, channels: Channels, what: str, partial: bool 
             on_grid(own, grid, None, what, partial)
             for own in by_name(data, channels, what, "channels")
         ]
-        parts = [part[(None,) * (grid.ndim - part.ndim)].to(parts[0].device) for part in parts]
-        return torch.stack(torch.broadcast_tensors(*parts), -grid.ndim - 1)
+        parts = [
+            part[(None,) * (len(grid.shape) - part.ndim)].to(parts[0].device) for part in parts
+        ]
+        return torch.stack(torch.broadcast_tensors(*parts), -len(grid.shape) - 1)
     if not isinstance(data := joined(data), CONTAINERS):
         return as_floats(data, what)
     own = Labelled.of(_unstacked(data, grid, channels), what)
@@ -63,7 +69,9 @@ def on_grid(data: Any, grid: Grid, channels: Channels, what: str, partial: bool 
     return _aligned(Labelled(values, dims).arranged([*batch, *event]), grid, channels)  # type: ignore[list-item]
 
 
-def read_gridded(data: Any, grid: Grid | None, channels: Channels, learns: bool) -> Observations:
+def read_gridded(
+    data: Any, grid: Domain | None, channels: Channels, learns: bool, strict: bool
+) -> Observations:
     """Many functions. If it `learns`, their labels complete the grid, or make one."""
     is_table = isinstance(data := joined(data), pd.DataFrame)
     own = Labelled.of(wide(data) if is_table else data, "data")
@@ -72,13 +80,15 @@ def read_gridded(data: Any, grid: Grid | None, channels: Channels, learns: bool)
         raise ValueError(f"data must be (n, *function shape), not {shape}")
     channel = channel_dim(own, channels) if len(shape) > 2 else None
     rest = [dim for dim in range(len(shape)) if dim != channel]
-    if grid is None:
+    if grid is None and (stations := _stations(own, rest)):
+        axes, grid = stations
+    elif grid is None:
         axes = _own_axes(own, rest, channel, is_table)
         grid = _own_grid([own.dims[dim] for dim in axes], [shape[dim] for dim in axes])
-    elif len(rest) <= grid.ndim:
+    elif len(rest) <= len(grid.shape):
         axes = []
     elif None in (axes := _named_axes(own, rest, grid)):  # type: ignore[assignment]
-        axes = _axes(own, _telling(own, rest, grid.ndim + 1)[1:], grid)
+        axes = _axes(own, _telling(own, rest, len(grid.shape) + 1)[1:], grid)
     if learns and axes:
         grid = grid.aliased([alias_for(own.dims[dim], grid, i) for i, dim in enumerate(axes)])
     first, *others = [dim for dim in rest if dim not in axes]
@@ -89,51 +99,54 @@ def read_gridded(data: Any, grid: Grid | None, channels: Channels, learns: bool)
         if others and learns:
             channels = channels_from(own.dims[1].labels, own.values.shape[1])
         values = _aligned(own, grid, channels if others else None).detach()
-        if values.shape[-grid.ndim :] == grid.shape:
+        if values.shape[-len(grid.shape) :] == grid.shape:
             labels = data.index if is_table else own.dims[0].labels
-            return Observations.gridded(values.flatten(1), grid, channels, labels)
+            return Observations.gridded(values, grid, channels, labels, strict)
     raise ValueError(
         f"data on this grid must have shape (n, {str(grid.shape)[1:-1].rstrip(',')}), with "
         f"any channels after n, not {shape}"
     )
 
 
-def _aligned(data: Labelled, grid: Grid, channels: Channels) -> Tensor:
+def _aligned(data: Labelled, grid: Domain, channels: Channels) -> Tensor:
     """The last dimensions are the channels', if any, and the axes'."""
     values = data.values
-    for axis, (_, labels) in enumerate(data.dims[-grid.ndim :]):
-        if labels is not None:
-            values = placed(values, axis - grid.ndim, on_axis(labels, grid, axis), grid.shape[axis])
+    for axis, dim in enumerate(data.dims[-len(grid.shape) :]):
+        if (places := along(dim, grid, axis)) is not None:
+            values = placed(values, axis - len(grid.shape), places, grid.shape[axis])
     if channels:
-        values = in_channels(values, -grid.ndim - 1, data.dims[-grid.ndim - 1].labels, channels)
+        values = in_channels(
+            values, -len(grid.shape) - 1, data.dims[-len(grid.shape) - 1].labels, channels
+        )
     return values
 
 
-def _unstacked(data: Any, grid: Grid, channels: Channels) -> Any:
+def _unstacked(data: Any, grid: Domain, channels: Channels) -> Any:
     """A table whose rows are points, with a dimension for each axis."""
-    if isinstance(data, pd.Series | pd.DataFrame) and 1 < data.index.nlevels == grid.ndim:
+    if isinstance(data, pd.Series | pd.DataFrame) and 1 < data.index.nlevels == len(grid.shape):
         return data.to_xarray()
     is_wide = isinstance(data, pd.DataFrame) and not data.columns.isin(channels or ()).any()
     return wide(data) if is_wide else data
 
 
-def _named_axes(data: Labelled, dims: list[int], grid: Grid) -> list[int | None]:
+def _named_axes(data: Labelled, dims: list[int], grid: Domain) -> list[int | None]:
     """For each axis, the dimension that has its name."""
     found = {data.dims[dim].name: dim for dim in dims if data.dims[dim].name is not None}
-    pairs = zip(grid.names, grid.alias_names, strict=True)
-    return [found.get(alias, found.get(name)) for name, alias in pairs]
+    pairs = zip(grid.dims, grid.alias_names, strict=True)
+    sited = [dim for dim in dims if isinstance(grid, Points) and has_places(data.dims[dim], grid)]
+    return [found.get(alias, found.get(name, sited[0] if sited else None)) for name, alias in pairs]
 
 
-def _axes(data: Labelled, dims: list[int], grid: Grid) -> list[int]:
+def _axes(data: Labelled, dims: list[int], grid: Domain) -> list[int]:
     """By name; or the last dimensions, if no name speaks against them."""
     if None not in (named := _named_axes(data, dims, grid)):
         return named  # type: ignore[return-value]
-    wanted, names = grid.alias_names, [data.dims[dim].name for dim in dims[-grid.ndim :]]
+    wanted, names = grid.alias_names, [data.dims[dim].name for dim in dims[-len(grid.shape) :]]
     has_names = grid.is_named or wanted != list(grid.names)
     at_odds = any(name not in (None, own) for name, own in zip(names, wanted, strict=False))
-    if len(dims) < grid.ndim or (grid.ndim > 1 and has_names and at_odds):
+    if len(dims) < len(grid.shape) or (len(grid.shape) > 1 and has_names and at_odds):
         raise ValueError(f"the data's dimensions are {names}, but the axes are {wanted}")
-    return dims[-grid.ndim :]
+    return dims[-len(grid.shape) :]
 
 
 def _telling(data: Labelled, dims: list[int], count: int, first: int = 1) -> list[int]:
@@ -146,11 +159,23 @@ def _telling(data: Labelled, dims: list[int], count: int, first: int = 1) -> lis
     return dims
 
 
+def _stations(data: Labelled, rest: list[int]) -> tuple[list[int], Points] | None:
+    """A dimension with its own places, if there is no other but for functions and channels."""
+    dims = [dim for dim in rest[1:] if data.values.shape[dim] > 1]
+    for dim in dims:
+        others = [data.dims[other].labels for other in dims if other != dim]
+        is_alone = all(labels is not None and is_text(labels) for labels in others)
+        if is_alone and (points := own_points(data.dims[dim])):
+            return [dim], points
+    return None
+
+
 def _own_axes(data: Labelled, rest: list[int], channel: int | None, is_table: bool) -> list[int]:
     """The first dimension counts functions, and one with text for labels is channels."""
-    dims = [dim for dim in rest[1:] if data.values.shape[dim] > 1 or data.dims[dim] == Dim()]
+    is_bare = [dim.name is None and dim.labels is None for dim in data.dims]
+    dims = [dim for dim in rest[1:] if data.values.shape[dim] > 1 or is_bare[dim]]
     labels = {dim: data.dims[dim].labels for dim in dims}
-    if len(dims) > 1 and all(dim.name is None and dim.labels is None for dim in data.dims):
+    if len(dims) > 1 and all(is_bare):
         shape = tuple(data.values.shape)
         raise ValueError(
             f"cannot tell channels from axes in data of shape {shape}: pass "
@@ -165,7 +190,7 @@ def _own_axes(data: Labelled, rest: list[int], channel: int | None, is_table: bo
     if not axes or others > 1 or (unlabelled and not others):
         found = [
             f"{name or 'columns'} {'' if own is None else brief(own)}"
-            for name, own in data.dims[1:]
+            for name, own, _ in data.dims[1:]
         ]
         raise ValueError(
             f"cannot tell the axes from {', '.join(found)}: an axis needs numbers or times, like "

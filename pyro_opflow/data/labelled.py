@@ -20,8 +20,11 @@ CONTAINERS = pd.Series, pd.DataFrame, xr.DataArray, xr.Dataset
 
 
 class Dim(NamedTuple):
+    """:ivar places: Any other numeric coordinates along it, such as those of stations."""
+
     name: Hashable = None
     labels: pd.Index | None = None
+    places: pd.DataFrame | None = None
 
     @classmethod
     def of(cls, index: pd.Index) -> Dim:
@@ -44,8 +47,8 @@ class Labelled(NamedTuple):
             data = data.to_dataarray("channel").transpose("channel", *next(iter(dims.values())))
         if isinstance(data, xr.DataArray):
             names = [None if re.fullmatch(r"dim_\d", str(dim)) else dim for dim in data.dims]
-            labels = map(data.indexes.get, data.dims)
-            return cls(as_floats(data.values, what), list(map(Dim, names, labels)))
+            labels, places = map(data.indexes.get, data.dims), [_places(data, d) for d in data.dims]
+            return cls(as_floats(data.values, what), list(map(Dim, names, labels, places)))
         if isinstance(data, pd.DataFrame):
             columns = [as_floats(column, f"column {name!r}") for name, column in data.items()]
             values = torch.stack(columns, 1) if columns else as_floats(data, what)
@@ -141,6 +144,17 @@ def named_among(labels: pd.Index) -> np.ndarray:
     # A date may be ambiguous alone, though not among the others.
     dated = [bool(re.match(r"\d+[-/.]\d+[-/.]\d", str(label))) for label in labels]
     return np.array([not own and is_text([x]) for x, own in zip(labels, dated, strict=True)])
+
+
+def brief(labels: pd.Index) -> str:
+    shown = list(labels) if len(labels) <= 6 else [*labels[:4], "...", labels[-1]]
+    return f"[{', '.join(f'{x:.8g}' if isinstance(x, float) else str(x) for x in shown)}]"
+
+
+def _places(data: xr.DataArray, dim: Hashable) -> pd.DataFrame | None:
+    own = {n: c.values for n, c in data.coords.items() if c.dims == (dim,) and n != dim}
+    own = {name: values for name, values in own.items() if values.dtype.kind in "iuf"}
+    return pd.DataFrame(own) if own else None
 
 
 def _column_labels(table: pd.DataFrame) -> pd.Index:

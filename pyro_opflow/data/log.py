@@ -11,9 +11,16 @@ import pandas as pd
 from pyro_opflow.data.labelled import Labelled
 from pyro_opflow.data.matching import Channels
 from pyro_opflow.data.observations import Observations
-from pyro_opflow.data.points import seconds_of
 from pyro_opflow.data.tables import from_long
-from pyro_opflow.domains.coordinates import DATE, DURATION, ZONED, as_coordinates, kind_of
+from pyro_opflow.domains.coordinates import (
+    DATE,
+    DURATION,
+    ZONED,
+    as_coordinates,
+    kind_of,
+    seconds_of,
+)
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.sizes import check_size
 
@@ -64,7 +71,7 @@ class Log:
         labels = self._labels(starts[0].append(starts[1]), 2)
         return labels.to_frame()[labels.names[::-1]]
 
-    def observations(self, grid: Grid | None, channels: Channels, learns: bool) -> Observations:
+    def observations(self, grid: Domain | None, channels: Channels, learns: bool) -> Observations:
         """Unless it `learns`, periods with no row are curves with no reading."""
         points = self._points(grid)
         starts, offsets = self._rounded(points)
@@ -87,7 +94,7 @@ class Log:
         own = read._replace(function=curves, labels=labels).observations(grid)
         return own.select(own.counts.nonzero()[:, 0]) if learns else own
 
-    def completed(self, grid: Grid) -> Log:
+    def completed(self, grid: Domain) -> Log:
         """In the order of time, with an empty row for each step that has none."""
         points, stamps, parts = self._points(grid), self._stamps, []
         starts, offsets = self._rounded(points)
@@ -122,7 +129,7 @@ class Log:
         new.table = table
         return new
 
-    def _points(self, grid: Grid | None) -> pd.TimedeltaIndex:
+    def _points(self, grid: Domain | None) -> pd.TimedeltaIndex:
         """The steps of a period: the grid's, or else those that most time stamps keep to."""
         if grid:
             points = grid.index(0)

@@ -10,7 +10,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.data.labelled import Dim, Labelled, is_default, placed
+from pyro_opflow.data.labelled import Dim, Labelled, brief, is_default, placed
+from pyro_opflow.data.stations import alias_of, among
 from pyro_opflow.domains.coordinates import (
     DURATION,
     NUMBER,
@@ -22,14 +23,22 @@ from pyro_opflow.domains.coordinates import (
     kind_of,
     numbered,
 )
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.points import Points
 
 Channels = tuple[str | int, ...] | None
 
 TOLERANCE = 0.01  # Of the distance to the next point.
 
 
-def on_axis(labels: pd.Index, grid: Grid, axis: int) -> np.ndarray:
+def along(dim: Dim, grid: Domain, number: int) -> np.ndarray | None:
+    """The position of each entry in a dimension of `grid`. None if they are taken in turn."""
+    if isinstance(grid, Points):
+        return among(dim, grid)
+    return None if dim.labels is None else _on_axis(dim.labels, grid, number)
+
+
+def _on_axis(labels: pd.Index, grid: Domain, axis: int) -> np.ndarray:
     """The position of each label: among those that `fit` saw, or else among the coordinates."""
     own, points, alias = as_coordinates(labels), grid.index(axis), grid.aliases[axis]
     check_distinct(own, labels)
@@ -37,6 +46,10 @@ def on_axis(labels: pd.Index, grid: Grid, axis: int) -> np.ndarray:
     order = own if alias is not None and is_text(alias) else numbered(own)
     for wanted, known in (own, alias), (order, points):
         if known is not None and (places := _find(wanted, known)) is not None:
+            return places
+    if (turn := grid.turns[axis]) and kind_of(own) == kind_of(points) == NUMBER:
+        start = points.min() - TOLERANCE * float(grid.steps[axis])
+        if (places := _find((own - start) % turn + start, points)) is not None:
             return places
     in_turn = kind_of(order) != TEXT and order.is_monotonic_increasing
     if alias is None and _is_unit(points) and in_turn and len(own) == len(points):
@@ -67,8 +80,10 @@ def own_axis(dim: Dim) -> pd.Index:
     return axis.sort_values()
 
 
-def alias_for(dim: Dim, grid: Grid, axis: int) -> pd.Index | None:
+def alias_for(dim: Dim, grid: Domain, axis: int) -> pd.Index | None:
     """What examples call the points of an axis, where its coordinates do not say."""
+    if isinstance(grid, Points):
+        return alias_of(dim, grid)
     points, alias = grid.index(axis), grid.aliases[axis]
     if dim.labels is not None and len(dim.labels) == len(points):
         own = as_coordinates(dim.labels)
@@ -96,7 +111,7 @@ def check_distinct(own: pd.Index, labels: pd.Index) -> None:
 def channel_dim(data: Labelled, channels: Channels) -> int | None:
     """The dimension that is named "channel", or whose labels name a channel."""
     names = [name for name in channels or () if isinstance(name, str)]
-    for number, (name, labels) in enumerate(data.dims):
+    for number, (name, labels, _) in enumerate(data.dims):
         if name == "channel" or (names and labels is not None and labels.isin(names).any()):
             return number
     return None
@@ -150,11 +165,6 @@ def rows_for(own: pd.Index | None, wanted: pd.Index | None, what: str, whose: st
         f"{what} is matched to {whose} by their labels, but {fault}. To go by position, pass "
         "bare values"
     )
-
-
-def brief(labels: pd.Index) -> str:
-    shown = list(labels) if len(labels) <= 6 else [*labels[:4], "...", labels[-1]]
-    return f"[{', '.join(f'{x:.8g}' if isinstance(x, float) else str(x) for x in shown)}]"
 
 
 def _find(own: pd.Index, known: pd.Index) -> np.ndarray | None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pyro_opflow.arrays import first_index
 from pyro_opflow.data.matching import Channels
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.interpolation import Stencil
 from pyro_opflow.domains.sizes import check_size
 
@@ -50,7 +50,7 @@ class Observations:
     :ivar owners: The function of each of those. It never falls.
     """
 
-    grid: Grid
+    grid: Domain
     channels: Channels
     labels: pd.Index
     values: Tensor
@@ -59,18 +59,26 @@ class Observations:
 
     @classmethod
     def gridded(
-        cls, values: Tensor, grid: Grid, channels: Channels, labels: pd.Index | None
+        cls, values: Tensor, grid: Domain, channels: Channels, labels: pd.Index | None, strict: bool
     ) -> Observations:
-        """From `values` alone."""
-        check_size(values.shape[1])
-        none = values.new_zeros(1, 0, dtype=torch.float64)
-        others = Readings(Stencil(none.long(), none), none[0])
+        """From an array. If it is `strict`, a value in a masked cell is refused."""
+        check_size(grid.size * len(channels or [0]))
         labels = pd.RangeIndex(len(values)) if labels is None else labels
-        return cls(grid, channels, labels, values, others, none[0].long())
+        if strict and grid.mask is not None:
+            absent = ~torch.tensor(grid.mask, device=values.device)
+            if (wrong := ~values.isnan() & absent).any():
+                index = first_index(wrong)
+                raise ValueError(
+                    f"function {labels[index[0]]} has a reading in a masked cell, at position "
+                    f"{index[-grid.ndim :]}: no function exists there, so make those values NaN"
+                )
+        none = values.new_zeros(0, dtype=torch.float64)
+        others = Readings(Stencil.at(none.long(), none, grid.ndim), none)
+        return cls(grid, channels, labels, grid.flatten(values).flatten(1), others, none.long())
 
     @classmethod
     def listing(
-        cls, owners: Tensor, readings: Readings, grid: Grid, channels: Channels, labels: pd.Index
+        cls, owners: Tensor, readings: Readings, grid: Domain, channels: Channels, labels: pd.Index
     ) -> Observations:
         """From a list, which is kept as it is."""
         check_size(size := grid.size * len(channels or [0]))
@@ -149,7 +157,7 @@ class Observations:
         place = torch.arange(max(int(self.counts[rows].max()), 1), device=rows.device)
         corners = values.isnan().byte().argsort(stable=True)[:, place.clamp(max=self.size - 1)]
         values = values.gather(1, corners).double().where(place < dense, 0)
-        stencil = Stencil(corners[None], (place < dense).double()[None])
+        stencil = Stencil.at(corners, (place < dense).double(), self.grid.ndim)
         if others.any():
             listed = (place >= dense) & (place < dense + others)
             first = (self.other_counts.cumsum(0) - self.other_counts)[rows, None]
@@ -163,7 +171,7 @@ class Observations:
         """With all the readings among the `others`."""
         owners, corners = (~self.values.isnan()).nonzero().unbind(1)
         values = self.values[owners, corners].double()
-        stencil = Stencil(corners[None], torch.ones_like(values)[None])
+        stencil = Stencil.at(corners, torch.ones_like(values), self.grid.ndim)
         if len(self.owners):
             pairs = zip(
                 _widened(stencil, len(self.others.stencil.corners)),
@@ -194,6 +202,19 @@ class Observations:
         """With those of the `others` that a mask picks."""
         return replace(self, others=self.others.take(kept), owners=self.owners[kept])
 
+    def within(self, grid: Domain, points: Tensor) -> Observations:
+        """On a `grid` of some of the `points`. Readings that lean on any other are left out."""
+        stencil, size = self.others.stencil, self.grid.size
+        turns = points.new_full((size,), -1)
+        turns[points] = torch.arange(len(points), device=points.device)
+        own = turns[stencil.corners % size]
+        kept = ((own >= 0) | (stencil.weights < NEAR)).all(0)
+        corners = stencil.corners // size * len(points) + own.clamp(min=0)
+        stencil = Stencil(corners, stencil.weights * (own >= 0), stencil.places)
+        values = self.values.unflatten(1, (-1, size))[..., points].flatten(1)
+        others = self.others._replace(stencil=stencil)
+        return replace(self, grid=grid, values=values, others=others).keeping(kept)
+
     def rescaled(self, loc: Tensor, scale: Tensor) -> Observations:
         """`loc` and `scale` are the same for all values of a channel."""
         own = self.others.stencil.corners[0]
@@ -201,8 +222,7 @@ class Observations:
         return replace(self, values=(self.values - loc) / scale, others=others)
 
     def to(self, device: torch.device) -> Observations:
-        stencil = Stencil(*(part.to(device) for part in self.others.stencil))
-        others = Readings(stencil, self.others.values.to(device))
+        others = Readings(self.others.stencil.to(device), self.others.values.to(device))
         return replace(
             self, values=self.values.to(device), others=others, owners=self.owners.to(device)
         )
@@ -216,15 +236,10 @@ class Observations:
         """Where a value of a flattened function lies, in the user's words."""
         channel, point = divmod(position, self.grid.size)
         parts = [f"channel {self.channels[channel]!r}"] if self.channels else []
-        for axis, step in enumerate(np.unravel_index(point, self.grid.shape)):
-            alias = self.grid.aliases[axis]
-            labels = self.grid.index(axis) if alias is None else alias
-            label = f"{labels[step]:g}" if labels.dtype.kind == "f" else labels[step]
-            parts.append(f"{self.grid.alias_names[axis]} = {label}")
-        return ", ".join(parts)
+        return ", ".join([*parts, self.grid.describe(point)])
 
 
 def _widened(stencil: Stencil, corners: int) -> Stencil:
     """A stencil of one corner, with spare ones."""
     weights = pad(stencil.weights.movedim(0, -1), (0, corners - 1)).movedim(-1, 0)
-    return Stencil(stencil.corners.expand(weights.shape), weights)
+    return Stencil(stencil.corners.expand(weights.shape), weights, stencil.places)

@@ -63,11 +63,11 @@ def read_gaps(gaps: Any, observations: Observations) -> Tensor:
     marks, shape = on_grid(gaps, grid, channels, "gaps"), (observations.channel_count, *grid.shape)
     if channels and marks.shape == grid.shape:
         marks = marks.expand(shape)
-    if marks.shape[-grid.ndim - bool(channels) :] != shape[not channels :]:
+    if marks.shape[-len(grid.shape) - bool(channels) :] != shape[not channels :]:
         raise ValueError(
             f"gaps must have a function's shape, {shape[not channels :]}, not {tuple(marks.shape)}"
         )
-    masks = marks.reshape(-1, observations.size).nan_to_num(0)
+    masks = grid.flatten(marks).reshape(-1, observations.size).nan_to_num(0)
     if not ((masks == 0) | (masks == 1)).all() or not masks.any():
         raise ValueError("gaps must be true where a value is hidden, and false elsewhere")
     return masks[masks.any(1)].bool()

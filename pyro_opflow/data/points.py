@@ -11,11 +11,21 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from pyro_opflow.arrays import as_floats
-from pyro_opflow.data.labelled import is_named
-from pyro_opflow.data.matching import brief, by_name, rows_for
-from pyro_opflow.domains.coordinates import DURATION, NUMBER, as_coordinates, as_numbers, kind_of
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.arrays import as_floats, tensors_in
+from pyro_opflow.data.labelled import brief, is_named
+from pyro_opflow.data.matching import by_name, rows_for
+from pyro_opflow.data.stations import by_label
+from pyro_opflow.domains.coordinates import (
+    DURATION,
+    NUMBER,
+    as_coordinates,
+    as_numbers,
+    is_text,
+    kind_of,
+    seconds_of,
+)
+from pyro_opflow.domains.domain import Domain, globe_among
+from pyro_opflow.domains.points import Points
 
 
 @dataclass(frozen=True)
@@ -41,7 +51,7 @@ class Times:
         return as_floats(self.values, "Times").double() * seconds_of(unit, "the unit of Times")
 
 
-def locate(grid: Grid, x: Any) -> list[Tensor]:
+def locate(grid: Domain, x: Any) -> list[Tensor]:
     """Users' points, as an ``(m,)`` tensor along each of `grid.axes`."""
     columns = [_column(column, grid, axis) for axis, column in enumerate(_columns(grid, x))]
     if len({column.shape for column in columns}) > 1 or columns[0].ndim > 1:
@@ -59,7 +69,7 @@ def row_labels(x: Any) -> pd.Index | None:
     return x.index if isinstance(x, pd.Series | pd.DataFrame) else None
 
 
-def lengths(grid: Grid, lengthscale: Any) -> Any:
+def lengths(grid: Domain, lengthscale: Any) -> Any:
     """A length scale with its durations in seconds. One for each axis comes as a list."""
     if isinstance(lengthscale, xr.DataArray) and lengthscale.indexes:
         lengthscale = lengthscale.to_series()
@@ -73,13 +83,13 @@ def lengths(grid: Grid, lengthscale: Any) -> Any:
     return [_length(shared, grid, axis) for axis in range(grid.ndim)].pop()
 
 
-def with_units(grid: Grid, numbers: list[float]) -> list[Any]:
+def with_units(grid: Domain, numbers: list[float]) -> list[Any]:
     """The inverse of `lengths`."""
     pairs = zip(numbers, grid.kinds, strict=True)
     return [number if kind == NUMBER else Times(number, "s") for number, kind in pairs]
 
 
-def _columns(grid: Grid, x: Any) -> list[Any]:
+def _columns(grid: Domain, x: Any) -> list[Any]:
     if isinstance(x, xr.DataArray) and x.ndim == 2:
         x = x.to_pandas()
     if isinstance(x, dict):
@@ -88,11 +98,16 @@ def _columns(grid: Grid, x: Any) -> list[Any]:
             n: own.iloc[rows_for(own.index, rows, n, "x")] if isinstance(own, pd.Series) else own
             for n, own in x.items()
         }
+    if isinstance(grid, Points) and (found := _stations(grid, x)) is not None:
+        return [axis[found] for axis in grid.axes]
     if isinstance(x, pd.DataFrame | Mapping):
-        for names in grid.names, grid.alias_names:
+        if grid.sphere and grid.ndim == 2 and (globe := globe_among(list(x))):
+            return [x[list(x)[globe[i]]] for i in grid.globe]
+        aliases = grid.names if isinstance(grid, Points) else grid.alias_names
+        for names in grid.names, aliases:
             if all(name in x for name in names):
                 return [x[name] for name in names]
-        has_names = grid.is_named or grid.alias_names != list(grid.names)
+        has_names = grid.is_named or list(aliases) != list(grid.names)
         at_odds = grid.ndim > 1 and has_names and all(isinstance(name, str) for name in x)
         if len(list(x)) != grid.ndim or at_odds:
             raise ValueError(f"the points' columns are {list(x)}, but the axes are {names}")
@@ -111,7 +126,24 @@ def _columns(grid: Grid, x: Any) -> list[Any]:
     return [x[:, axis] for axis in range(grid.ndim)]
 
 
-def _column(column: Any, grid: Grid, axis: int) -> Tensor:
+def _stations(points: Points, x: Any) -> np.ndarray | None:
+    """The positions of the points that `x` names by their labels, if it holds no coordinates."""
+    if isinstance(x, pd.DataFrame | Mapping):
+        names = [name for name in x if name in points.alias_names or len(list(x)) == 1]
+        x = x[names[0]] if names and not set(points.names) <= set(x) else None
+    if x is None or isinstance(x, Tensor | pd.MultiIndex) or tensors_in(x) or np.ndim(x) != 1:
+        return None
+    if points.ndim == 1 and not is_text(x):
+        return None
+    if (found := by_label(x, points)) is None:
+        raise ValueError(
+            f"x must have shape (m, {points.ndim}), or hold labels among {brief(points.labels)}; "
+            f"got {brief(pd.Index(np.asarray(x)))}"
+        )
+    return found
+
+
+def _column(column: Any, grid: Domain, axis: int) -> Tensor:
     kind, name = grid.kinds[axis], grid.names[axis]
     if isinstance(column, Times) and kind != NUMBER:
         if column.origin is None and kind != DURATION:
@@ -132,7 +164,7 @@ def _column(column: Any, grid: Grid, axis: int) -> Tensor:
     raise ValueError(f"x must hold {kind}, as axis {name!r} does; got {got}{hint}")
 
 
-def _length(length: Any, grid: Grid, axis: int) -> Any:
+def _length(length: Any, grid: Domain, axis: int) -> Any:
     timed = isinstance(length, Times | str | timedelta | np.timedelta64)
     if timed != (grid.kinds[axis] != NUMBER):
         wanted = "a number" if timed else "a duration, such as '3h' or opflow.Times(scale, 'h')"
@@ -143,12 +175,3 @@ def _length(length: Any, grid: Grid, axis: int) -> Any:
     if isinstance(length, Times):
         return length.seconds if isinstance(length.values, Tensor) else length.seconds.tolist()
     return seconds_of(length, "lengthscale") if timed else length
-
-
-def seconds_of(duration: Any, what: str) -> float:
-    # Pandas would take a bare number for nanoseconds.
-    spelled = isinstance(duration, str) and np.isnan(pd.to_numeric(duration, errors="coerce"))
-    if not spelled and not isinstance(duration, timedelta | np.timedelta64):
-        raise ValueError(f"{what} must be a duration, such as '3h'; got {duration!r}")
-    clock = as_coordinates([duration])
-    return pd.Timedelta(clock[0] if kind_of(clock) == DURATION else duration) / pd.Timedelta(1, "s")

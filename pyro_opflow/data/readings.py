@@ -17,7 +17,7 @@ from pyro_opflow.data.matching import Channels, channel_dim, in_channels, rows_f
 from pyro_opflow.data.observations import Readings
 from pyro_opflow.data.points import row_labels
 from pyro_opflow.domains.coordinates import as_coordinates, is_text
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.interpolation import Stencil
 
 
@@ -47,15 +47,17 @@ def own_rows(x: Any, y: Any, channels: Channels) -> pd.Index | None:
     return _rows_last(y, channels, "y")[2] if row_labels(x) is None else row_labels(x)
 
 
-def listed(grid: Grid, columns: list[Tensor], y: Tensor) -> tuple[Readings, Tensor, Tensor]:
-    """The readings that are present in `y`, ``(channel, row)``, with their channels and rows."""
+def stencil_for(grid: Domain, columns: list[Tensor], y: Tensor) -> Stencil:
+    """For the rows of `y`, ``(channel, row)``. One with no reading may lack its point too."""
+    pairs, is_read = zip(columns, grid.points[0].tolist(), strict=True), (~y.isnan()).any(0)
+    return grid.stencil([own.detach().to(y.device).where(is_read, x) for own, x in pairs], y.device)
+
+
+def listed(grid: Domain, stencil: Stencil, y: Tensor) -> tuple[Readings, Tensor, Tensor]:
+    """The readings that are present in `y`, with their channels and rows."""
     seen = ~y.isnan()
     channel, row = seen.nonzero().unbind(1)
-    # A row with no reading may lack its point too.
-    pairs = zip(columns, grid.axes, strict=True)
-    columns = [own.detach().to(y.device).where(seen.any(0), float(axis[0])) for own, axis in pairs]
-    stencil = Stencil.of(grid, columns, y.device).take(row).shifted(channel * grid.size)
-    return Readings(stencil, y[seen]), channel, row
+    return Readings(stencil.take(row).shifted(channel * grid.size), y[seen]), channel, row
 
 
 def read_noise(

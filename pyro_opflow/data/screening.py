@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.arrays import first_index
-from pyro_opflow.data.matching import brief
+from pyro_opflow.data.labelled import brief
 from pyro_opflow.data.observations import Observations
 
 # The digits that loggers and file formats write for "no reading".

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.data.covariate import DAY, Covariate
-from pyro_opflow.data.labelled import is_default
-from pyro_opflow.data.matching import brief
+from pyro_opflow.data.labelled import brief, is_default
 from pyro_opflow.domains.coordinates import (
     DATE,
     NUMBER,

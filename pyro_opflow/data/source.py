@@ -16,8 +16,8 @@ from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.options import channel_limits, channel_noise, group_numbers
 from pyro_opflow.data.sequence import Links
 from pyro_opflow.data.stream import Stream
-from pyro_opflow.domains.grid import Grid
-from pyro_opflow.domains.sizes import check_dense
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.grid import Grid, spans_the_globe
 from pyro_opflow.seeding import seeded
 
 MIN_EXAMPLES = 10
@@ -35,13 +35,15 @@ class Source:
     def __init__(
         self,
         data: Any,
-        grid: Grid | None,
+        grid: Domain | None,
         groups: Any,
         limits: Any,
         noise: Any,
         covariates: Any = None,
         is_series: bool = False,
+        is_box: bool = False,
     ) -> None:
+        """:param is_box: Whether the grid must stay as it is, with no mask or sphere."""
         self.stream = Stream(data) if Stream.suits(data) else None
         if self.stream:
             with seeded(0):
@@ -50,6 +52,7 @@ class Source:
         else:
             read = read_functions(data, grid, learns=True)
             rows, labels = torch.arange(len(read.values), device="cpu"), read.labels
+        read = read if is_box else _on_own_domain(read, is_labelled=grid is None)
         self.noise, self.limits = channel_noise(noise, read), channel_limits(limits, read)
         self.groups = None if groups is None else group_numbers(groups, data, labels)
         self.covariates = (
@@ -83,7 +86,7 @@ class Source:
         assert self.stream
         return self._screened(self._read(self.stream.choose(most), self.observations.grid))[0]
 
-    def _read(self, rows: Tensor, grid: Grid | None) -> Observations:
+    def _read(self, rows: Tensor, grid: Domain | None) -> Observations:
         assert self.stream
         read = read_functions(self.stream.read(rows), grid, learns=True)
         return replace(read, labels=pd.Index(rows.numpy()))
@@ -91,8 +94,6 @@ class Source:
     def _screened(self, read: Observations) -> tuple[Observations, Tensor]:
         """The examples to learn from, and their positions in `read`."""
         screening.check_finite(read)
-        if not self.is_exact or (read.counts % read.size).any() or len(read.owners):
-            check_dense(read.size, "with gaps, noise or scattered readings, fit takes")
         kept = torch.arange(len(read.values), device=read.values.device)
 
         def leave_out(rows: Tensor, reason: str) -> None:
@@ -106,3 +107,16 @@ class Source:
             screening.check_examples(read, self.limits, self.noise)
             leave_out(screening.unlike(read), "unlike all the others")
         return read.averaged() if self.is_exact else read, kept
+
+
+def _on_own_domain(read: Observations, is_labelled: bool) -> Observations:
+    """A gridded field loses the cells that no example has, and a global one its seam."""
+    grid = read.grid
+    if not isinstance(grid, Grid) or grid.ndim < 2 or read.others.stencil.off_grid.any():
+        return read
+    if is_labelled and spans_the_globe(grid):
+        read = replace(read, grid=(grid := grid.replace(sphere=True)))
+    seen = (~read.nearest.isnan()).any(0).view(-1, grid.size).any(0)
+    if grid.mask is not None or seen.all() or seen.sum() < 2:
+        return read
+    return read.within(grid.replace(mask=seen.view(grid.shape)), seen.nonzero()[:, 0])

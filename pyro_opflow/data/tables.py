@@ -11,13 +11,16 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.data.labelled import CONTAINERS, Labelled, is_sequence, named_among, padding
-from pyro_opflow.data.matching import Channels, brief, channels_from, in_channels
+from pyro_opflow.data.labelled import CONTAINERS, Labelled, brief, is_sequence, named_among, padding
+from pyro_opflow.data.matching import Channels, channels_from, in_channels
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.points import locate
-from pyro_opflow.data.readings import listed, read_values
+from pyro_opflow.data.readings import listed, read_values, stencil_for
+from pyro_opflow.data.stations import by_label
 from pyro_opflow.domains.coordinates import as_coordinates, as_numbers, is_text, numbered
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.points import Points
 from pyro_opflow.domains.sizes import MAX_DENSE
 
 # The data's own coordinates make the grid if each point is read about FILLING times, or if they
@@ -37,25 +40,31 @@ class Table(NamedTuple):
     labels: pd.Index
     channels: Channels
 
-    def observations(self, grid: Grid | None) -> Observations:
+    def observations(self, grid: Domain | None, strict: bool = True) -> Observations:
         read = (~self.y.isnan()).any(0).numpy(force=True)
-        x = pd.DataFrame({name: as_coordinates(own[read]) for name, own in self.x.items()})
+        x = self.x[read]
+        if not isinstance(grid, Points):  # Its labels are no coordinates.
+            x = pd.DataFrame({name: as_coordinates(own) for name, own in x.items()})
         if (lacking := (self.function[read] < 0) | x.isna().any(axis=1).to_numpy()).any():
             row = np.flatnonzero(read)[lacking.argmax()]
             raise ValueError(f"row {row} of the table does not name its function or its point")
         grid = grid or _implied_grid(x, len(self.y))
         y = self.y[:, torch.from_numpy(read).to(self.y.device)]
-        readings, _, row = listed(grid, locate(grid, x), y)
+        columns = locate(grid, x)
+        y = y if strict else y.where(grid.covers(columns).to(y.device), torch.nan)
+        readings, _, row = listed(grid, stencil_for(grid, columns, y), y)
         owners = torch.tensor(self.function[read], device=row.device)[row]
         return Observations.listing(owners, readings, grid, self.channels, self.labels).tidied()
 
 
-def is_long(data: Any, grid: Grid | None = None) -> bool:
+def is_long(data: Any, grid: Domain | None = None) -> bool:
     """A wide table's rows may have several labels too, but its columns are points."""
     if not isinstance(data, pd.Series | pd.DataFrame) or data.index.nlevels < 2:
         return False
     if isinstance(data, pd.Series) or data.shape[1] == 1:
         return True
+    if isinstance(grid, Points) and by_label(data.columns, grid) is not None:
+        return False
     alias = grid and grid.aliases[0]
     known = alias is not None and data.columns.isin(alias).any()
     if grid and grid.shape == data.shape[1:] and data.index.names[-1] != grid.names[0]:

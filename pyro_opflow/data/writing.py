@@ -13,13 +13,13 @@ from pyro_opflow.arrays import as_floats
 from pyro_opflow.data.labelled import extras, joined, padding
 from pyro_opflow.data.log import Log
 from pyro_opflow.data.tables import is_long, is_pairs
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
 
 # Maps a block of cells, and a mask of its gaps, to a new block.
 Edit = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
-def numbered_gaps(data: Any, grid: Grid) -> tuple[Any, int]:
+def numbered_gaps(data: Any, grid: Domain) -> tuple[Any, int]:
     """A twin of `data` whose gaps hold their own numbers and whose other cells NaN; and how many.
 
     Reading it shows where each gap lies, by the very rules that read the data.
@@ -36,7 +36,7 @@ def numbered_gaps(data: Any, grid: Grid) -> tuple[Any, int]:
     return _edited(data, grid, number), count
 
 
-def filled(data: Any, grid: Grid, values: np.ndarray) -> Any:
+def filled(data: Any, grid: Domain, values: np.ndarray) -> Any:
     """A copy of `data` with `values` in its gaps, in the order of `numbered_gaps`."""
     count = 0
 
@@ -50,7 +50,7 @@ def filled(data: Any, grid: Grid, values: np.ndarray) -> Any:
     return _edited(data, grid, fill, keeps=True)
 
 
-def _edited(data: Any, grid: Grid, edit: Edit, keeps: bool = False) -> Any:
+def _edited(data: Any, grid: Domain, edit: Edit, keeps: bool = False) -> Any:
     """If it `keeps` them, blocks with no gap stay as they are, in their own dtype."""
 
     def block(cells: Any, rows: Any = True, columns: Any = None) -> Any:

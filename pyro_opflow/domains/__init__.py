@@ -1,1 +1,1 @@
-"""Where functions live: grids, interpolation, kernels and the coarse-to-fine order."""
+"""Where functions live: grids and sets of points, interpolation, kernels and orders."""

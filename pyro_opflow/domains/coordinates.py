@@ -1,6 +1,7 @@
 """Labels as numbers, durations or dates, however they are spelled."""
 
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,15 @@ def as_numbers(coordinates: pd.Index, origin: Any) -> np.ndarray:
         return np.array((coordinates - origin) / pd.Timedelta(1, "s"))
     except OverflowError:
         raise ValueError("times may span 292 years at most: give the years as numbers") from None
+
+
+def seconds_of(duration: Any, what: str) -> float:
+    # Pandas would take a bare number for nanoseconds.
+    spelled = isinstance(duration, str) and np.isnan(pd.to_numeric(duration, errors="coerce"))
+    if not spelled and not isinstance(duration, timedelta | np.timedelta64):
+        raise ValueError(f"{what} must be a duration, such as '3h'; got {duration!r}")
+    clock = as_coordinates([duration])
+    return pd.Timedelta(clock[0] if kind_of(clock) == DURATION else duration) / pd.Timedelta(1, "s")
 
 
 def _parsed(distinct: pd.Index) -> pd.Index:

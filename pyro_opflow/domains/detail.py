@@ -8,8 +8,9 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from pyro_opflow.domains.grid import Grid
-from pyro_opflow.domains.interpolation import Stencil
+from pyro_opflow.domains.averaging import Averaging
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.interpolation import Stencil, scattered
 from pyro_opflow.domains.kernels import Kernel, matern
 
 NUGGET_REACH = 0.5  # Cells.
@@ -19,26 +20,25 @@ NUGGET_REACH = 0.5  # Cells.
 class Detail:
     """For each channel a kernel, its local `scale`, ``(..., channel, point)``, and its `sd`."""
 
-    grid: Grid
+    grid: Domain
     kernels: list[Kernel]
     scale: Tensor
     sd: Tensor
 
     @classmethod
-    def of(cls, draws: Tensor, grid: Grid) -> Detail:
+    def of(cls, draws: Tensor, grid: Domain) -> Detail:
         """Scaled so that, at each point, the kernel's functions bend as much as `draws` do."""
         channels = draws.double().reshape(len(draws), -1, grid.size).cpu().unbind(1)
         kernels = [Kernel.fit(values, grid.unit_points) for values in channels]
         scale = torch.stack([values.std(0) for values in channels])
         detail = cls(grid, kernels, scale, scale.square().mean(1).sqrt())
-        if bends := _bends(grid):
-            for channel, values in enumerate(channels):
-                seen = sum((values[:, i] * w).sum(1).square().mean(0) for i, w in bends)
-                parts = [
-                    detail._combined(channel, grid.unit_points[i, None], w[..., None])[:, 0, 0]
-                    for i, w in bends
-                ]
-                detail.scale[channel] = (seen / torch.stack(parts).sum(0).clamp(min=1e-15)).sqrt()
+        bends, points = bends_of(grid), grid.unit_points
+        for channel, values in enumerate(channels):
+            seen = sum(bent(values, *bend).square().mean(0) for bend in bends)
+            parts = [
+                detail._combined(channel, points[i, None], w[..., None])[:, 0, 0] for i, w in bends
+            ]
+            detail.scale[channel] = (seen / torch.stack(parts).sum(0).clamp(min=1e-15)).sqrt()
         return detail
 
     def correlation(self, channel: int, points: Tensor, others: Tensor | None = None) -> Tensor:
@@ -47,20 +47,44 @@ class Detail:
         correlation = matern(points, kernel.lengthscale, kernel.nu, others)
         if not kernel.nugget:
             return correlation
-        reach = NUGGET_REACH / (torch.tensor(self.grid.shape).double() - 1)
+        reach = NUGGET_REACH * self.grid.spacing
         nugget = kernel.nugget.to(points)
         return (correlation + nugget * matern(points, reach, 2.5, others)) / (1 + nugget)
 
-    def missed(self, channel: int, stencil: Stencil) -> Tensor:
+    def missed(self, channel: int, stencil: Stencil | Averaging) -> Tensor:
         """The covariance, ``(..., m, m)``, of what a ``(corner, ..., m)`` stencil misses."""
-        corners, weights = stencil
-        around = self.grid.unit_points.to(weights)[corners]
-        between = (weights[..., None] * around).sum(0, keepdim=True)
-        signs = torch.cat([torch.ones_like(weights[:1]), -weights]) * stencil.off_grid
+        gains: Tensor | int = 1
+        if isinstance(stencil, Averaging):
+            stencil, gains = self._stand_in(channel, stencil)
+        corners, weights, _ = stencil
         scales = self.scale.to(weights)[..., channel, :][..., corners.movedim(0, -1)]
-        scale = (scales * weights.movedim(0, -1)).sum(-1)
-        unit = self._combined(channel, torch.cat([between, around]), signs)
-        return scale[..., None] * unit * scale[..., None, :]
+        scale = gains * (scales * weights.movedim(0, -1)).sum(-1)
+        return scale[..., None] * self._unit_missed(channel, stencil) * scale[..., None, :]
+
+    def _unit_missed(self, channel: int, stencil: Stencil) -> Tensor:
+        corners, weights, places = stencil
+        around = self.grid.unit_points.to(weights)[corners]
+        between = self.grid.unit(places.movedim(0, -1))[None]
+        signs = torch.cat([torch.ones_like(weights[:1]), -weights]) * stencil.off_grid
+        return self._combined(channel, torch.cat([between, around]), signs)
+
+    def _stand_in(self, channel: int, averaging: Averaging) -> tuple[Stencil, Tensor]:
+        """One site for each average, and the factor that gives its miss the average's variance."""
+        _, patch, shares = averaging
+        site = patch.weights.amax(0).argmin(-1, keepdim=True)
+        own = Stencil(*(part.take_along_dim(site[None], -1) for part in patch))
+        # The readings come first, so that a batch of length scales lines up with none of them.
+        batch = [1] * (self.kernels[channel].lengthscale.ndim - 1)
+        whole, single = (
+            self._unit_missed(
+                channel, Stencil(*(p.reshape(len(p), -1, *batch, p.shape[-1]) for p in parts))
+            )
+            for parts in (patch, own)
+        )
+        weights = shares.reshape(len(whole), *batch, 1, -1)
+        ratio = (weights @ whole @ weights.mT / single.clamp(min=1e-14))[..., 0, 0]
+        gains = ratio.clamp(1e-14, 1).sqrt().movedim(0, -1).unflatten(-1, shares.shape[:-1])
+        return Stencil(*(part[..., 0] for part in own)), gains
 
     def _combined(self, channel: int, points: Tensor, weights: Tensor) -> Tensor:
         """The covariance of sums, over the first dimension, of the weighted values at `points`."""
@@ -70,8 +94,18 @@ class Detail:
         )
 
 
-def _bends(grid: Grid) -> list[tuple[Tensor, Tensor]]:
-    """Along each axis, each value less the line through its neighbours: indices and weights."""
+def bent(values: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """One of the `bends_of` a domain, applied to ``(function, point)`` values."""
+    pairs = zip(index.to(values.device), weights.to(values), strict=True)
+    return sum(values[:, own] * weight for own, weight in pairs)  # type: ignore[return-value]
+
+
+def bends_of(grid: Domain) -> list[tuple[Tensor, Tensor]]:
+    """Each value less its neighbours' guess, as indices and weights: in a box, for each axis."""
+    if not grid.is_box or max(grid.shape) < 3:
+        points, own = grid.unit_points, torch.arange(grid.size, device="cpu")[None]
+        corners, weights = scattered(points, points, grid.ndim, skip=1)
+        return [(torch.cat([own, corners]), torch.cat([torch.ones_like(weights[:1]), -weights]))]
     bends, flat = [], torch.arange(grid.size, device="cpu").view(grid.shape)
     for axis, size in enumerate(grid.shape):
         if size > 2:

@@ -1,49 +1,60 @@
-"""The points on which functions are held."""
+"""A domain with a point at each crossing of its axes."""
 
 from __future__ import annotations
 
-import copy
-import math
-from collections.abc import Sequence
-from numbers import Integral
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats
+from pyro_opflow.devices import send
 from pyro_opflow.domains.coordinates import (
-    DATE,
-    DURATION,
     NUMBER,
     TEXT,
     ZONED,
     as_coordinates,
     as_numbers,
     kind_of,
+    seconds_of,
 )
+from pyro_opflow.domains.domain import TURN, Domain, globe_among, names_for
+from pyro_opflow.domains.interpolation import Stencil
+
+SEAM = 1.5  # Longitudes go round the globe if they leave a gap of at most this many steps.
 
 
-class Grid:
+class Grid(Domain):
     """A grid with one to three axes.
 
     :param shape: The number of points along each axis.
     :param bounds: A ``(low, high)`` per axis, by default ``(0, 1)``. Both ends are grid points.
     :param names: The axes' names in results and plots.
+    :param periods: One for each axis, as a list or by name, with None for an axis that has none.
+        A time axis takes a duration, such as ``"24h"``. Points outside the period wrap.
+    :param mask: An array of the grid's shape that is true where the function exists. In the other
+        cells draws hold NaN, `log_prob` ignores them, and a reading is refused.
+    :param sphere: Whether two axes are latitude and longitude in degrees, with distances on the
+        sphere. They are those named so, or else the first two. Longitudes then wrap.
 
     >>> Grid((5,), bounds=[(0, 24)]).coords[0]
     array([ 0.,  6., 12., 18., 24.])
     """
 
-    coords: tuple[np.ndarray, ...]
-    names: tuple[str, ...]
-    zoned: tuple[bool, ...]  # Whether an axis's datetimes came with a zone, and so are in UTC.
-    aliases: tuple[pd.Index | None, ...]  # What the examples of a `fit` called an axis's points.
-
     def __init__(
-        self, shape: int | Sequence[int], bounds: Any = None, names: Sequence[str] | None = None
+        self,
+        shape: int | Sequence[int],
+        bounds: Any = None,
+        names: Sequence[str] | None = None,
+        *,
+        periods: Any = None,
+        mask: Any = None,
+        sphere: bool = False,
     ) -> None:
         sizes = np.atleast_1d(shape).tolist()
         if not all(isinstance(n, Integral) and int(n) >= 2 for n in sizes):
@@ -56,139 +67,206 @@ class Grid:
                 f"got {bounds}"
             )
         axes = [np.linspace(a, b, n) for (a, b), n in zip(ends.tolist(), sizes, strict=True)]
-        self._set_axes(axes, names)
+        self._set(axes, names, periods, mask, sphere)
 
     @classmethod
-    def from_coords(cls, *axes: Any, names: Sequence[str] | None = None) -> Grid:
+    def from_coords(
+        cls,
+        *axes: Any,
+        names: Sequence[str] | None = None,
+        periods: Any = None,
+        mask: Any = None,
+        sphere: bool = False,
+    ) -> Grid:
         """A grid from each axis's coordinates: numbers, datetimes or durations, evenly or not.
 
         Labelled coordinates bring their names.
         """
         grid = cls.__new__(cls)
-        grid._set_axes(axes, names)
+        grid._set(axes, names, periods, mask, sphere)
         return grid
 
-    def _set_axes(self, axes: Sequence[Any], names: Sequence[str] | None) -> None:
-        if not 1 <= len(axes) <= 3:
-            raise ValueError(f"a grid has one to three axes, not {len(axes)}")
-        own = [getattr(axis, "name", None) for axis in axes]
-        named = all(isinstance(name, str) for name in own) and len(set(own)) == len(own)
-        default = own if named else _placeholders(len(axes))
-        self.names = tuple([names] if isinstance(names, str) else map(str, names or default))
-        if len(self.names) != len(axes) or len(set(self.names)) != len(axes):
-            raise ValueError(f"{len(axes)} axes need {len(axes)} different names; got {names}")
+    def _set(self, axes: Sequence[Any], names: Any, periods: Any, mask: Any, sphere: bool) -> None:
+        self.names = names_for([getattr(axis, "name", None) for axis in axes], names)
         axes = list(map(_axis, axes, self.names))
         self.zoned, self.aliases = tuple(kind_of(a) == ZONED for a in axes), (None,) * len(axes)
         self.coords = tuple(
             np.array(a.tz_localize(None) if kind_of(a) == ZONED else a) for a in axes
         )
+        self.sphere = bool(sphere)
+        self._check_globe()
+        self.periods, self.mask = self._periods(periods), None if mask is None else self._mask(mask)
+
+    def replace(self, **changes: Any) -> Grid:
+        """With other `names`, `periods`, `mask` or `sphere`."""
+        own = {"names": self.names, "mask": self.mask, "sphere": self.sphere}
+        changes = own | {"periods": self.stated(self.periods)} | changes
+        return Grid.from_coords(*map(self.index, range(self.ndim)), **changes).aliased(self.aliases)
+
+    def stated(self, periods: Sequence[float | None]) -> list[Any]:
+        """With durations in place of a time axis's seconds."""
+        pairs = zip(periods, self.kinds, strict=True)
+        return [own if not own or kind == NUMBER else pd.Timedelta(own, "s") for own, kind in pairs]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(map(len, self.coords))
 
     @property
-    def ndim(self) -> int:
-        return len(self.coords)
+    def dims(self) -> dict[str, np.ndarray]:
+        return dict(zip(self.names, self.coords, strict=True))
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_named(self) -> bool:
-        return self.names != _placeholders(self.ndim)
-
-    @property
-    def alias_names(self) -> list[Any]:
-        """What the examples called each axis, or else its name."""
-        pairs = zip(self.aliases, self.names, strict=True)
-        return [getattr(alias, "name", None) or name for alias, name in pairs]
-
-    @property
-    def axes(self) -> list[Tensor]:
-        """Each axis as float64 numbers. A time axis counts seconds from its first point."""
-        second = np.timedelta64(1, "s")
-        axes = (c.copy() if c.dtype.kind == "f" else (c - c[0]) / second for c in self.coords)
-        return list(map(torch.from_numpy, axes))
-
-    @property
-    def kinds(self) -> list[str]:
-        """What each axis holds."""
-        kinds = {"f": NUMBER, "m": DURATION, "M": DATE}
-        pairs = zip(self.coords, self.zoned, strict=True)
-        return [ZONED if zoned else kinds[axis.dtype.kind] for axis, zoned in pairs]
-
-    @property
-    def extent(self) -> Tensor:
-        """The length of each axis."""
-        return torch.stack([axis.max() - axis.min() for axis in self.axes])
+    def is_box(self) -> bool:
+        return self.size == np.prod(self.shape) and not any(self.turns)
 
     @property
     def points(self) -> Tensor:
-        """All points as ``(point, axis)``, in the order of a flattened function."""
-        return torch.cartesian_prod(*self.axes).reshape(self.size, self.ndim)
+        return self.flatten(torch.stack(torch.meshgrid(self.axes, indexing="ij"))).T.contiguous()
 
     @property
-    def unit_points(self) -> Tensor:
-        """`points`, in the unit cube, rounded so that the choice of units breaks no tie."""
-        return ((self.points - self.points.amin(0)) / self.extent * 2**24).round() / 2**24
+    def steps(self) -> Tensor:
+        return torch.stack([axis.diff().abs().median() for axis in self.axes])
 
-    def check_even(self) -> None:
-        for name, steps in zip(self.names, (axis.diff() for axis in self.axes), strict=True):
-            if (steps / steps.mean() - 1).abs().max() > 0.01:
-                raise ValueError(
-                    f"the paper's partitions need evenly spaced points, and axis {name!r} has "
-                    "others: use the default partition"
+    @property
+    def spacing(self) -> Tensor:
+        cells = torch.tensor(self.shape, dtype=torch.float64, device="cpu") - 1
+        return 1 / cells if self.is_box else (self.steps / self.extent)[self.axis_of]
+
+    def stencil(self, columns: list[Tensor], device: torch.device, check: bool = True) -> Stencil:
+        """Multilinear. Beside a masked cell, the other corners share its weight."""
+        stencil = self._multilinear(columns, device, check)
+        if self.mask is None:
+            return stencil
+        (corners, weights, places), cells = stencil, self.mask.ravel()
+        exists, turns = (send(torch.tensor(a), device) for a in (cells, cells.cumsum() - 1))
+        absent = ~exists[stencil.nearest]
+        if check:
+            self.refuse(absent, columns, "lies in a masked cell, such as land, with no function")
+        weights = weights * exists[corners]
+        weights = (weights / weights.sum(0)).masked_fill(absent, torch.nan)
+        return Stencil(turns[corners].clamp(min=0), weights, places)
+
+    def covers(self, columns: list[Tensor]) -> Tensor:
+        if self.mask is None:
+            return super().covers(columns)
+        stencil = self._multilinear(columns, columns[0].device, False)
+        exists = torch.tensor(self.mask.ravel(), device=columns[0].device)
+        return exists[stencil.nearest] | stencil.weights[0].isnan()
+
+    def describe(self, point: int) -> str:
+        cell, parts = point if self.mask is None else np.flatnonzero(self.mask)[point], []
+        for axis, step in enumerate(np.unravel_index(cell, self.shape)):
+            labels = self.index(axis) if (alias := self.aliases[axis]) is None else alias
+            label = f"{labels[step]:g}" if labels.dtype.kind == "f" else labels[step]
+            parts.append(f"{self.alias_names[axis]} = {label}")
+        return ", ".join(parts)
+
+    def _multilinear(self, columns: list[Tensor], device: torch.device, check: bool) -> Stencil:
+        corners = torch.zeros(1, 1, dtype=torch.long, device=device)
+        weights = torch.ones(1, 1, dtype=torch.float64, device=device)
+        places = [send(column, device).double() for column in columns]
+        on_globe = self._on_globe(places, check)
+        for number, (axis, turn) in enumerate(zip(self.axes, self.turns, strict=True)):
+            count, sign = len(axis), 1 if axis[0] < axis[-1] else -1
+            axis, column = sign * axis, sign * places[number]
+            if period := self.periods[number]:
+                axis = torch.cat([axis, axis[:1] + period])
+            low, high = axis[0].item(), axis[-1].item()
+            # An end of the domain may have been rounded to float32 on its way here.
+            size = max(abs(low), abs(high))
+            rounding = min(size * 2**-23, 1e-3 * (high - low))
+            slack = max(rounding, size * torch.finfo(columns[number].dtype).eps)
+            if turn:
+                column = (column - (low - slack)) % turn + (low - slack)
+            if number in self.globe[:1] and self.periods[self.globe[1]]:
+                step = self.steps[number].item()  # The last row stands in for a pole beside it.
+                low, high = (
+                    pole if abs(pole - end) <= step else end
+                    for pole, end in ((-TURN / 4, low), (TURN / 4, high))
                 )
+            inside = (column >= low - slack) & (column <= high + slack) & on_globe
+            if check:
+                ends = self.index(number)
+                cause = f"axis {ends.name!r} runs from {ends.min()} to {ends.max()}"
+                self.refuse(~inside, places, f"is outside the domain: {cause}")
+            axis = send(axis, device)
+            left = torch.searchsorted(axis, column.detach(), right=True) - 1
+            left = left.clamp(0, len(axis) - 2)
+            share = (column - axis[left]) / (axis[left + 1] - axis[left])
+            share = share + (share.clamp(0, 1) - share).detach()
+            share = torch.where(inside, share, torch.nan)
+            corners = torch.cat([corners * count + left, corners * count + (left + 1) % count])
+            weights = torch.cat([weights * (1 - share), weights * share])
+        return Stencil(corners, weights, torch.stack(places))
 
-    def index(self, axis: int) -> pd.Index:
-        """An axis's coordinates, with its name and any time zone."""
-        index = pd.Index(self.coords[axis], name=self.names[axis])
-        return index.tz_localize("UTC") if self.zoned[axis] else index
+    def _periods(self, periods: Any) -> tuple[float | None, ...]:
+        if isinstance(periods, Mapping) and set(periods) <= set(self.names):
+            periods = list(map(periods.get, self.names))
+        if periods is None or (self.ndim == 1 and not np.ndim(periods)):
+            periods = [periods] * self.ndim
+        if np.ndim(periods) != 1 or len(periods) != self.ndim:
+            raise ValueError(
+                f"periods needs a period or None for each of the axes {list(self.names)}; got "
+                f"{periods}"
+            )
+        return tuple(self._period(axis, own) for axis, own in enumerate(periods))
 
-    def label(self, axis: int, number: float) -> str:
-        """A number along one of the `axes`, in the user's terms."""
-        if self.kinds[axis] == NUMBER or not math.isfinite(number):
-            return f"{number:g}"
-        return str(self.index(axis)[0] + pd.Timedelta(seconds=number))
+    def _period(self, axis: int, period: Any) -> float | None:
+        name, steps = self.names[axis], self.axes[axis].diff().abs()
+        if axis in self.globe and period not in (None, TURN * (axis == self.globe[1]) or None):
+            raise ValueError(f"on a sphere, axis {name!r} cannot have a period of {period}")
+        is_longitude = axis in self.globe[1:]
+        if period is None and not (is_longitude and TURN - steps.sum() <= SEAM * steps.max()):
+            return None
+        number = TURN if is_longitude else period
+        if self.kinds[axis] != NUMBER:
+            number = seconds_of(period, f"the period of axis {name!r}")
+        if not isinstance(number, Real) or not np.isfinite(float(number)):
+            raise ValueError(f"the period of axis {name!r} must be a finite number; got {period!r}")
+        if (room := (float(number) - steps.sum()) / steps.min()) < 1e-3:
+            ends = self.index(axis)
+            cause = "is shorter than the axis" if room < -1e-3 else "makes its two ends one point"
+            raise ValueError(
+                f"axis {name!r} runs from {ends[0]} to {ends[-1]}, so a period of "
+                f"{period or number} {cause}: the axis must stop a step before its period ends"
+            )
+        return float(number)
 
-    def aliased(self, aliases: Sequence[pd.Index | None]) -> Grid:
-        grid = copy.copy(self)
-        grid.aliases = tuple(aliases)
-        return grid
-
-    @property
-    def notes(self) -> dict[str, Any]:
-        """What `coords` and `names` leave out, in a form that JSON holds."""
-        aliases = [
-            a if a is None else [a.name and str(a.name), [*map(str, a)]] for a in self.aliases
-        ]
-        return {"zoned": list(self.zoned), "aliases": aliases}
-
-    def noted(self, zoned: Sequence[bool], aliases: Sequence[Any]) -> Grid:
-        """A copy with those `notes`."""
-        grid = self.aliased([own and as_coordinates(own[1]).rename(own[0]) for own in aliases])
-        grid.zoned = tuple(zoned)
-        return grid
-
-    def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, Grid)
-            and (self.names, self.zoned) == (other.names, other.zoned)
-            and all(map(np.array_equal, self.coords, other.coords))
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.names, self.shape))
+    def _mask(self, mask: Any) -> np.ndarray:
+        if isinstance(mask, pd.DataFrame):
+            mask = xr.DataArray(mask)
+        if isinstance(mask, xr.DataArray) and set(mask.dims) == set(self.names):
+            labels = {name: own for name, own in self.dims.items() if name in mask.indexes}
+            mask = mask.transpose(*self.names).sel(labels, method="nearest")
+        cells = as_floats(mask, "mask").numpy(force=True)
+        if cells.shape != self.shape:
+            raise ValueError(f"mask must have the grid's shape, {self.shape}, not {cells.shape}")
+        if not np.isin(cells, (0, 1)).all() or cells.sum() < 2:
+            raise ValueError(
+                "mask must be true where the function exists, in at least 2 cells, and false "
+                "elsewhere"
+            )
+        return cells.astype(bool)
 
     def __repr__(self) -> str:
-        axes = zip(self.names, map(pd.Index, self.coords), strict=True)
-        return f"Grid({', '.join(f'{n}: {len(c)} from {c[0]} to {c[-1]}' for n, c in axes)})"
+        axes = zip(self.names, map(pd.Index, self.coords), self.periods, strict=True)
+        parts = [
+            f"{name}: {len(own)} from {own[0]} to {own[-1]}"
+            + f" with period {period}" * bool(period)
+            for name, own, period in axes
+        ]
+        parts += [f"{self.size} cells unmasked"] * (self.mask is not None)
+        return f"Grid({', '.join(parts + ['on the sphere'] * self.sphere)})"
 
 
-def _placeholders(count: int) -> tuple[str, ...]:
-    return ("x",) if count == 1 else tuple(f"x{i}" for i in range(count))
+def spans_the_globe(grid: Grid) -> bool:
+    """Whether its axes are named for latitude and longitude, and the longitudes close a circle."""
+    if not (globe := globe_among(grid.names)) or {grid.kinds[i] for i in globe} != {NUMBER}:
+        return False
+    latitudes, steps = grid.axes[globe[0]], grid.axes[globe[1]].diff().abs()
+    closes = 1e-3 * steps.min() < TURN - steps.sum() <= SEAM * steps.max()
+    return bool(closes and latitudes.abs().max() <= TURN / 4)
 
 
 def _axis(values: Any, name: str) -> pd.Index:

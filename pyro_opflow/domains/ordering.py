@@ -1,10 +1,13 @@
-"""The coarse-to-fine order of a function's values, and their neighbours in it."""
+"""The coarse-to-fine order of a function's values."""
 
+import math
 from itertools import pairwise, product
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.grid import Grid
 
 FIRST_EDGES = 0, 1, 2, 3, 4, 6, 8, 12
@@ -12,14 +15,14 @@ BITS = 16
 
 
 def coarse_to_fine(
-    grid: Grid, channels: int, count: int, lengthscale: Tensor | float = 1.0
+    grid: Domain, channels: int, count: int, lengthscale: Tensor | float = 1.0
 ) -> Tensor:
     """The first `count` values, with each point's channels together.
 
     The order starts at the centre, and takes next the point farthest from those taken. If
-    not all are wanted, they form a lattice that is even in `lengthscale`, given in the unit cube.
+    not all are wanted, they are evenly spread in `lengthscale`, given in the unit cube.
     """
-    chosen = _interlaced(grid, lengthscale).argsort()[: -(-count // channels)].sort().values
+    chosen = _keys(grid, lengthscale).argsort()[: -(-count // channels)].sort().values
     points = grid.unit_points[chosen]
     order = [int((points - points.mean(0)).norm(dim=1).argmin())]
     distance = torch.full_like(points[:, 0], torch.inf)
@@ -32,13 +35,14 @@ def coarse_to_fine(
 
 
 def staged(
-    grid: Grid, channels: int, first: Tensor, lengthscale: Tensor | float = 1.0
+    grid: Domain, channels: int, first: Tensor, lengthscale: Tensor | float = 1.0
 ) -> tuple[Tensor, list[int]]:
     """All values: `first`, then the rest in stages; and where each stage starts and stops.
 
     A stage's values lie so far apart that, given the earlier ones, they are nearly independent.
     """
-    key, parts = _interlaced(grid, lengthscale), 2 ** max(grid.ndim, 2)  # Stages to each doubling.
+    key = _keys(grid, lengthscale)
+    parts = 2 ** max(grid.ndim, 2) if _is_lattice(grid) else 8  # Stages to each doubling.
     least = key.kthvalue(len(first) // (4 * channels) + 2).values
     mantissa, exponent = key.maximum(least).double().frexp()
     stage = parts * exponent + (2 * parts * mantissa).long()
@@ -62,26 +66,48 @@ def along_a_curve(points: Tensor) -> Tensor:
     return key.argsort(stable=True).argsort()  # type: ignore[attr-defined]
 
 
-def nearest(source: Tensor, target: Tensor, count: int) -> Tensor:
-    """For each `target`, its `count` nearest `source` points; -1 where there are too few."""
+def _keys(grid: Domain, lengthscale: Tensor | float) -> Tensor:
+    """A number for each point, such that those below any bound are evenly spread."""
+    if _is_lattice(grid):
+        return grid.flatten(_interlaced(grid.shape, lengthscale).view(grid.shape))
+    return _farthest_first((grid.unit_points / torch.as_tensor(lengthscale).cpu()).numpy())
+
+
+def _is_lattice(grid: Domain) -> bool:
+    return isinstance(grid, Grid) and not any(grid.turns)
+
+
+def _farthest_first(points: np.ndarray) -> Tensor:
+    """Each point's turn, if the next is always the farthest from those taken."""
     from scipy.spatial import KDTree  # Slow to import.
 
-    tree = KDTree(source.numpy(force=True))
-    index = torch.from_numpy(tree.query(target.numpy(force=True), range(1, count + 1))[1])
-    return index.where(index < len(source), -1).to(source.device)
+    tree, turns = KDTree(points), np.zeros(len(points), int)
+    distances = np.full(len(points), 2 * np.ptp(points, 0).sum())
+    # In rows, the greatest distance is found without reading them all.
+    width = math.isqrt(len(points)) + 1
+    table = np.pad(distances, (0, -len(points) % width), constant_values=-1).reshape(-1, width)
+    distances, greatest = table.reshape(-1), table.max(1)
+    for turn in range(len(points)):
+        row = greatest.argmax()
+        point = row * width + table[row].argmax()
+        near = np.array(tree.query_ball_point(points[point], distances[point]))
+        own = np.linalg.norm(points[near] - points[point], axis=1)
+        distances[near] = np.minimum(distances[near], own)
+        turns[point], distances[point], rows = turn, -1, np.unique(near // width)
+        greatest[rows] = table[rows].max(1)
+    return torch.from_numpy(turns)
 
 
-def _interlaced(grid: Grid, lengthscale: Tensor | float) -> Tensor:
+def _interlaced(shape: tuple[int, ...], lengthscale: Tensor | float) -> Tensor:
     """Each point's key in a Bayer dither: those that share their first digits form a lattice.
 
     An axis whose points are closer, in units of `lengthscale`, is refined later.
     """
-    index = torch.stack(torch.unravel_index(torch.arange(grid.size, device="cpu"), grid.shape))
-    density = (torch.tensor(grid.shape, device="cpu") - 1) * torch.as_tensor(lengthscale).cpu()
+    index = torch.stack(torch.unravel_index(torch.arange(math.prod(shape), device="cpu"), shape))
+    density = (torch.tensor(shape, device="cpu") - 1) * torch.as_tensor(lengthscale).cpu()
     delays = (density.max() / density).log2().round().long().tolist()
     bits = [
-        range(delay, delay + (n - 1).bit_length())
-        for n, delay in zip(grid.shape, delays, strict=True)
+        range(delay, delay + (n - 1).bit_length()) for n, delay in zip(shape, delays, strict=True)
     ]
     key = torch.zeros_like(index[0])
     for level in sorted(set().union(*bits)):

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from pyro_opflow.domains.interpolation import Resampling
+from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.flows.bijections import Spline
 from pyro_opflow.flows.layers import Layer
 

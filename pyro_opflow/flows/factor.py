@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -49,6 +51,10 @@ class Factor(nn.Module):
     def surprises(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def whitening(self) -> Any:
+        """`surprises` as a sparse matrix of SciPy's."""
+        raise NotImplementedError
+
     def sd(self, known: int | None = None) -> Tensor:
         """Of each value given all earlier ones; or of all after the first `known`, given those."""
         raise NotImplementedError
@@ -79,6 +85,13 @@ class DenseFactor(Factor):
             white = torch.linalg.solve_triangular(self.tril.mT, rows, upper=True, left=False)
             return white.reshape(values.shape)
         return torch.linalg.solve_triangular(self.tril, values[..., None], upper=False)[..., 0]
+
+    def whitening(self) -> Any:
+        from scipy.sparse import csr_array  # Slow to import.
+
+        tril = self.tril.double()
+        inverse = torch.linalg.solve_triangular(tril, torch.eye(self.size).to(tril), upper=False)
+        return csr_array(inverse.numpy(force=True))
 
     def sd(self, known: int | None = None) -> Tensor:
         if known is None:

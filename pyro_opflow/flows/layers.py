@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.domains.interpolation import Resampling
+from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.flows.factor import Factor
 
 

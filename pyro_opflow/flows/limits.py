@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import constraints
 from torch.nn.functional import softplus
 
-from pyro_opflow.domains.interpolation import Resampling
+from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.flows.layers import Layer
 from pyro_opflow.flows.support import AtMost
 

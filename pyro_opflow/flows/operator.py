@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot, silu
 
-from pyro_opflow.domains.ordering import nearest
+from pyro_opflow.domains.interpolation import nearest
 
 SPECTRAL_GAIN = 0.3  # Its many weights fit noise, so the local path is let learn first.
 
@@ -75,7 +75,9 @@ def _cosines(sites: Tensor, modes: int) -> Tensor:
     """The lowest cosine modes of each channel at `sites`, no more than can be told apart."""
     channel, position = sites[:, 0].unique(return_inverse=True)[1], sites[:, 1:]
     channels, axes = int(channel.max()) + 1, position.shape[1]
-    waves = torch.cartesian_prod(*[torch.arange(modes)] * axes).reshape(-1, axes)
+    waves = torch.cartesian_prod(*[torch.arange(min(modes, modes // axes + 2))] * axes).reshape(
+        -1, axes
+    )
     count = min(modes, -(-len(sites) // channels))
     waves = waves[waves.square().sum(1).argsort(stable=True)[:count]].to(position)
     basis = torch.cos(torch.pi * position[:, None] * waves).prod(-1)

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-from pyro_opflow.domains.interpolation import is_mapped
-from pyro_opflow.domains.ordering import nearest
+from pyro_opflow.domains.interpolation import is_mapped, nearest
 from pyro_opflow.flows.factor import DenseFactor, Factor
 
 DENSE_HEAD = 1024  # Values that are each conditioned on all the earlier ones.
@@ -100,6 +99,20 @@ class SparseFactor(Factor):
         else:
             means = (values[..., self.neighbours] * self.weights).sum(-1)
         return torch.cat([self.head.surprises(head), (rest - means) / self.spread], -1)
+
+    def whitening(self) -> Any:
+        from scipy.sparse import csr_array, vstack  # Slow to import.
+
+        own, head = (
+            torch.arange(self.head.size, self.size).to(self.neighbours),
+            self.head.whitening(),
+        )
+        head.resize(self.head.size, self.size)
+        weights = pad(-self.weights.double(), (0, 1), value=1) / self.spread[:, None]
+        columns = torch.column_stack([self.neighbours, own])
+        rows = (own - self.head.size)[:, None].expand_as(columns)
+        weights, *index = (part.flatten().numpy(force=True) for part in (weights, rows, columns))
+        return vstack([head, csr_array((weights, index), (len(own), self.size))], "csr")
 
     def means(self, table: Tensor, rows: slice) -> Tensor:
         """Weighted sums from a ``(value, function)`` table, with no copy of each neighbour."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from pyro_opflow.domains.interpolation import Resampling
+from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.flows.layers import Layer
 
 REACH, SPACING = 8.0, 0.25

@@ -37,7 +37,7 @@ def _moments(source: Any) -> tuple[Tensor, Tensor]:
         check_dense(size := source.event_shape.numel(), "f2id takes a MaternGP of", "values")
         flow = source.flow
         root = flow.colour(torch.eye(size).to(source.loc)) * flow.units.scale
-        return source.mean.double(), root.double()
+        return source.pack(source.mean).double(), root.double()
     if isinstance(source, FunctionPrior):
         raise TypeError("f2id needs a learned prior's draws: pass prior.sample((n,))")
     draws = as_floats(source, "functions").double()

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from pyro.distributions import constraints
 from torch import Tensor
 
 from pyro_opflow.flows.support import Everywhere
@@ -25,17 +24,17 @@ class PairedOpFlow(OpFlow):
         self._event_shape, self.channels = torch.Size(self.grid.shape), None
 
     @property
-    def support(self) -> constraints.Constraint:  # type: ignore[override]
-        return Everywhere(self.transform.codomain.base_constraint, self.grid.ndim)  # type: ignore[attr-defined]
+    def packed_support(self) -> Everywhere:
+        return Everywhere(super().packed_support.base_constraint, self.grid.ndim)
 
     @property
     def white_shape(self) -> torch.Size:
         return self.base_dist.event_shape
 
-    def from_white(self, white: Tensor) -> Tensor:
-        return super().from_white(white).select(-self.grid.ndim - 1, 0)
+    def push(self, white: Tensor) -> Tensor:
+        return super().push(white).select(-self.grid.ndim - 1, 0)
 
-    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
+    def pull(self, packed: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError(
             "a codomain flow of one channel has the density of a pair of functions only: call "
             "pair_log_prob(u, partner). For Pyro's NUTS and SVI, use opflow.whiten(model)"

@@ -8,10 +8,24 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.domains.interpolation import Resampling
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.flows.coupling import Coupling
 
 Partition = Callable[[Sequence[int]], Tensor]
+
+
+def check_even(grid: Domain) -> None:
+    if not grid.is_box or grid.mask is not None:
+        raise ValueError(
+            f"the paper's partitions need a plain grid, not {grid}: use the default partition"
+        )
+    for name, steps in zip(grid.names, (axis.diff() for axis in grid.axes), strict=True):
+        if (steps / steps.mean() - 1).abs().max() > 0.01:
+            raise ValueError(
+                f"the paper's partitions need evenly spaced points, and axis {name!r} has others: "
+                "use the default partition"
+            )
 
 
 class Checkerboard(nn.Module):
@@ -73,7 +87,7 @@ class OperatorConditioner(nn.Module):
 
     def on(self, move: Resampling) -> "OperatorConditioner":
         """The same operator, with new masks."""
-        move.new.check_even()
+        check_even(move.new)
         if not torch.equal(move.old.unit_points[0], move.new.unit_points[0]):
             raise ValueError("the paper's partitions need each axis to keep its direction")
         return OperatorConditioner(self.partition, self.operator, (self.shape[0], *move.new.shape))

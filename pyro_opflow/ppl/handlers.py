@@ -143,7 +143,9 @@ class LogJoint(Replay):
             ]
         # The first term is zero at a temperature of 1, or NaN where a parameter is invalid.
         is_function = isinstance(site, FunctionSite)
-        first = 0 * value if is_function else (1 - self.power) * site.log_det.expand_as(white)
+        first = (
+            0 * self.free[name] if is_function else (1 - self.power) * site.log_det.expand_as(white)
+        )
         if white is noise and self.power == 1:
             return [first]
         return [first, (noise.square() - self.tempered(white.square())) / 2]
@@ -189,7 +191,7 @@ class Locate(LogJoint):
                 raise ModelError(f"initial_params needs {name!r}, of shape {tuple(white.shape)}")
             free = self.start[name].to(white)
             if isinstance(site, FunctionSite):  # Pyro unconstrains a function's limits too.
-                free = torch.distributions.biject_to(site.prior.support)(free)
+                free = torch.distributions.biject_to(site.prior.packed_support)(free)
             noise = white = site.to_white(free)
         if name in self.point.readings:
             transport = site.transport(self.designs[name], *self.point.readings[name])

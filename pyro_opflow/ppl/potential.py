@@ -208,7 +208,9 @@ class ModelPotential:
     def _unflattened(self, flat: Tensor) -> dict[str, Tensor]:
         structure = self.structure
         likes = {
-            n: structure.kept[n].value if structure.kept[n].prior else latent.like
+            n: prior.pack(structure.kept[n].value)
+            if (prior := structure.kept[n].prior)
+            else latent.like
             for n, latent in structure.latents.items()
         }
         parts = flat.split([like.numel() for like in likes.values()], 1)

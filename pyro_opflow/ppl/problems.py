@@ -17,7 +17,7 @@ from pyro_opflow.domains.sizes import MAX_DENSE
 from pyro_opflow.flows.flow import Flow
 
 MAX_DESIGN = 2**25  # Readings, or gaps, times values: for one function.
-MAX_GAPS = 2048
+MAX_GAPS, FEW_READINGS = 2048, 1024
 # In sd: the error of an exact reading that cannot be held fixed, and of one between grid points.
 STAND_IN, LEAST_NOISE = 1e-2, 1e-3
 
@@ -26,22 +26,30 @@ class Problems(NamedTuple):
     """Function i has the log likelihood ``constant[i] - |values[i] - design[i] @ u|² / 2``.
 
     :ivar known: ``(problem, value)``: the values that are held fixed, and NaN for all others.
+    :ivar design: For one large function, a `Stencil` in place of the matrix.
     :ivar sides: For a reading on a floor or a ceiling, the sign of the errors that cost nothing.
     """
 
     known: Tensor
-    design: Tensor
+    design: Any
     values: Tensor
     sides: Tensor
     constant: Tensor
 
+    @property
+    def is_sparse(self) -> bool:
+        return isinstance(self.design, Stencil)
+
     def misfit(self, u: Tensor) -> Tensor:
         """The sum of squares, for ``(walker, problem, value)`` functions."""
-        errors = torch.einsum("wpn,prn->wpr", u, self.design.to(u)) - self.values.to(u)
+        if self.is_sparse:
+            errors = self.design(u) - self.values.to(u)
+        else:
+            errors = torch.einsum("wpn,prn->wpr", u, self.design.to(u)) - self.values.to(u)
         return errors.masked_fill(errors * self.sides > 0, 0).square().sum(-1).double()
 
     def take(self, problems: Tensor) -> Problems:
-        return Problems(*(part[problems] for part in self))
+        return self if self.is_sparse else Problems(*(part[problems] for part in self))
 
 
 class Knowledge:
@@ -49,6 +57,7 @@ class Knowledge:
 
     :param noise: Each channel's sd, or zero where its readings are exact.
     :ivar exact: ``(function, value)``: the exact readings, of which most are `known`.
+    :ivar is_large: Which functions have too many gaps or readings for dense matrices.
     :ivar first_gaps: The turn, in the flow's order, of each function's first unknown value.
     """
 
@@ -58,12 +67,15 @@ class Knowledge:
         stencil, is_exact = observations.others.stencil, noise == 0
         repeats = (stencil.weights.amax(0) > 1 - NEAR) & is_exact[stencil.corners[0]]
         self.exact = observations.keeping(repeats).nearest.where(is_exact, torch.nan)
-        gaps = self.exact.isnan().sum(1, keepdim=True)
-        is_held = (gaps <= most_gaps(observations.size)) & isinstance(flow, Flow)
         floor = depth = torch.full_like(sd, torch.nan).expand_as(self.exact)
         if isinstance(flow, Flow):
             floor, depth = flow.floors(self.exact.double())
-        self.known = self.exact.where(is_held & floor.isnan(), torch.nan)
+        is_held, size = floor.isnan() & isinstance(flow, Flow), observations.size
+        gaps, most = (self.exact.isnan() | ~is_held).sum(1), min(MAX_DENSE, MAX_DESIGN // size)
+        # A few readings are cheaper to weigh than many gaps are to draw.
+        has_few = observations.counts <= min(most, FEW_READINGS)
+        is_held &= ((gaps <= most_gaps(size)) | ~has_few)[:, None]
+        self.known = self.exact.where(is_held, torch.nan)
         values = floor.where(~floor.isnan(), self.exact).where(self.known.isnan(), torch.nan)
         self.rest = replace(
             observations.keeping(~repeats), values=values.where(is_exact, observations.values)
@@ -75,12 +87,14 @@ class Knowledge:
         self.sides = depth.nan_to_num(0).sign().float()
         order = flow.order if isinstance(flow, Flow) else slice(None)
         self.first_gaps = self.known.isnan()[:, order].byte().argmax(1)
-        most = min(MAX_DENSE, MAX_DESIGN // observations.size)
-        if (largest := int(self.rest.counts.max())) > most:
-            raise ValueError(
-                f"on this grid a function may have {most:,} readings, not {largest:,}, unless they "
-                f"are exact and leave at most {most_gaps(observations.size):,} gaps: use regress"
-            )
+        self.is_large = (self.rest.counts > most) | ((gaps > most_gaps(size)) & ~has_few)
+        if not isinstance(flow, Flow):
+            if (largest := int(self.rest.counts.max())) > most:
+                raise ValueError(
+                    f"with one of the paper's architectures on this grid, a function may have "
+                    f"{most:,} readings, not {largest:,}: use regress"
+                )
+            self.is_large &= False
 
     @cached_property
     def gaps(self) -> Tensor:
@@ -90,10 +104,13 @@ class Knowledge:
     def problems(self, rows: Tensor) -> Problems:
         """With standard normal errors, which allow for what interpolation misses."""
         readings = self.rest.readings(rows)
-        stencil = readings.stencil
-        both = torch.cat([stencil.design(self.rest.size), readings.values[..., None]], -1)
+        stencil, is_large = readings.stencil, bool(self.is_large[rows].any())
+        design = stencil.weights.movedim(0, -1) if is_large else stencil.design(self.rest.size)
+        both = torch.cat([design, readings.values[..., None]], -1)
         sd = self.sd[rows].gather(1, stencil.corners[0])
-        if stencil.off_grid.any():
+        if is_large and stencil.off_grid.any():
+            sd = (sd.square() + missed_by_each(self.detail, stencil)).sqrt()
+        if stencil.off_grid.any() and not is_large:
             tril = torch.linalg.cholesky(sd.square().diag_embed() + missed(self.detail, stencil))
             both, sd = (
                 torch.linalg.solve_triangular(tril, both, upper=False),
@@ -105,7 +122,10 @@ class Knowledge:
             (sd.log() + math.log(2 * math.pi) / 2) * readings.present
         ).sum(1)
         sides = self.sides[rows].gather(1, stencil.corners[0]) * ~stencil.off_grid
-        return Problems(self.known[rows], both[..., :-1], both[..., -1], sides, constant)
+        design = (
+            stencil._replace(weights=both[0, :, :-1].T[:, None]) if is_large else both[..., :-1]
+        )
+        return Problems(self.known[rows], design, both[..., -1], sides, constant)
 
 
 def most_gaps(size: int) -> int:
@@ -115,9 +135,16 @@ def most_gaps(size: int) -> int:
 
 def missed(detail: Detail, stencil: Stencil) -> Tensor:
     """The covariance of what a stencil over all the channels misses."""
-    (corners, weights), size = stencil, detail.grid.size
+    (corners, weights, places), size = stencil, detail.grid.size
     parts = (
-        detail.missed(channel, Stencil(corners % size, weights * (corners[0] // size == channel)))
-        for channel in range(len(detail.kernels))
+        detail.missed(
+            number, Stencil(corners % size, weights * (corners[0] // size == number), places)
+        )
+        for number in range(len(detail.kernels))
     )
     return reduce(torch.add, parts)
+
+
+def missed_by_each(detail: Detail, stencil: Stencil) -> Tensor:
+    """The variances alone."""
+    return missed(detail, Stencil(*(part[..., None] for part in stencil)))[..., 0, 0].clamp(min=0)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.devices import capacity
+from pyro_opflow.domains.interpolation import Stencil
 from pyro_opflow.domains.ordering import along_a_curve
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc import tempering
@@ -24,6 +25,7 @@ from pyro_opflow.ppl.problems import Knowledge, Problems
 from pyro_opflow.transport.fitting import fit
 from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport
 from pyro_opflow.transport.gaps import GapTransport
+from pyro_opflow.transport.sparse import SparseTransport
 
 CHAINS, WALKERS, POOL = 4, 64, 4
 SAMPLER = Sampler(chains=CHAINS, walkers=WALKERS // CHAINS)
@@ -86,7 +88,7 @@ class Regressions(Batched):
 
     prior: Any
     problems: Problems
-    transport: FlowTransport | GapTransport | None
+    transport: FlowTransport | GapTransport | SparseTransport | None
 
     @classmethod
     def of(
@@ -100,7 +102,12 @@ class Regressions(Batched):
         flow, (known, design, values, *_), size = prior.flow, problems, prior.white_shape.numel()
         transport: Any = None
         places = places_on(prior, size).expand(len(known), -1)
-        if flows or not known.isnan().all():
+        if problems.is_sparse:
+            parts = Stencil(*(own[:, 0] for own in design)), values[0], problems.sides[0]
+            transport = SparseTransport(flow, known[0], *parts)
+            size, places = transport.size, places[:, transport.unknown].argsort().argsort()
+            places = places / size
+        elif flows or not known.isnan().all():
             transport = GapTransport.fit(flow, known, design, values, flows)
             places, size = transport.places(places[0]), transport.size
         elif isinstance(flow, Flow):
@@ -114,13 +121,16 @@ class Regressions(Batched):
         if isinstance(transport, GapTransport):
             u, weight = transport(noise, flow)
             u = u.where(known.isnan(), known)
+        elif isinstance(transport, SparseTransport):
+            u, weight = transport(noise)
+            u = u.where(known.isnan(), known)
         elif transport:
             white = noise[..., self.prior.flow.order.argsort()].unflatten(
                 -1, self.prior.white_shape
             )
             u, weight = transport(white, noise.new_ones(len(noise), 1))
         else:
-            u = self.prior.from_white(noise.unflatten(-1, self.prior.white_shape))
+            u = self.prior.push(noise.unflatten(-1, self.prior.white_shape))
             weight = noise.new_zeros(())
         u = u.flatten(2)
         return u, weight + self.problems.constant - self.problems.misfit(u) / 2
@@ -163,7 +173,9 @@ def batches(knowledge: Knowledge, rows: Tensor, kinds: Tensor | int = 0) -> Iter
     """`rows` in parts of one kind, with about as many gaps and readings, in bounded memory."""
     gaps, counts, size = knowledge.gaps[rows], knowledge.rest.counts[rows], knowledge.rest.size
     kinds = 64 * kinds + torch.where(gaps == size, 63, gaps.double().log1p().ceil().long())
-    for kind in kinds.unique():
+    yield from rows[is_large := knowledge.is_large[rows], None]
+    kinds = kinds.masked_fill(is_large, -1)
+    for kind in kinds[~is_large].unique():
         own = kinds == kind
         side = max(int(counts[own].max()), min(int(gaps[own].max()), MAX_HEAD), 1)
         most = min(VALUES_AT_ONCE // (WALKERS * size), MATRIX_NUMBERS // (max(size, side) * side))

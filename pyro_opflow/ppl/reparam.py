@@ -44,20 +44,20 @@ def reparameterize(fn: Any, standard: Standard | None = None) -> FunctionSite | 
 class FunctionSite:
     """A function prior is an exact map of white noise already."""
 
-    is_exact, bijection = True, base.identity_transform
+    is_exact = True
 
     def __init__(self, prior: Any) -> None:
-        self.prior, self.from_white = prior, prior.from_white
-        self.dense_dims = len(prior.event_shape)
+        self.prior, self.from_white, self.bijection = prior, prior.push, prior.unpack
+        self.dense_dims = len(prior.packed_shape)
 
     def to_white(self, free: Tensor) -> Tensor:
-        return self.prior.to_white(free)[0]
+        return self.prior.pull(free)[0]
 
     def transport(self, design: Tensor, values: Tensor, precision: Tensor) -> Dense:
         """For a `MaternGP` with a dense factor."""
         prior = self.prior
         ones = prior.loc.new_ones(prior.event_shape)
-        loc, scale = ((ones * part).flatten(-prior.grid.ndim) for part in (prior.loc, prior.scale))
+        loc, scale = (prior.grid.flatten(ones * part) for part in (prior.loc, prior.scale))
         root = scale[..., None] * prior.factor.tril
         if prior.channels:
             root = torch.einsum("...cij,cd->...cidj", root, torch.eye(len(prior.channels)).to(root))

@@ -242,9 +242,9 @@ class Smoother:
         for row, u in future:
             context = self.context and self.context.take(start.new_tensor(row))
             white, log_det = self.transition.after(before, context).pull(
-                u.unflatten(-1, self.prior.event_shape)
+                u.unflatten(-1, self.prior.packed_shape)
             )
-            fits = fits + log_det + white_log_prob(white, len(self.prior.event_shape))
+            fits = fits + log_det + white_log_prob(white, len(self.prior.packed_shape))
             before = _appended(before, u.expand(1 + MOVES, -1, -1))
         chosen, fit = tried[0], fits[0]
         for other, new in zip(tried[1:], fits[1:], strict=True):

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
+from itertools import product
 
 import numpy as np
 import pyro
@@ -110,7 +111,24 @@ class Structure:
         for name in self.kept.keys() - values.keys():
             raise ModelError(f"site {name!r} must appear in every run of the model")
         parts = (values[name].reshape(-1).to(self.device) for name in self.kept)
-        return torch.cat([part if part.is_floating_point() else part.double() for part in parts])
+        packed = torch.cat([part if part.is_floating_point() else part.double() for part in parts])
+        return self.filled(packed, 0)
+
+    def filled(self, packed: Tensor, filler: float) -> Tensor:
+        """With that in masked cells. To a sampler they are constants, and to users NaN."""
+        return packed if self._absent is None else packed.masked_fill(self._absent, filler)
+
+    @cached_property
+    def _absent(self) -> Tensor | None:
+        """Those of function sites, and of the sites that are computed from them."""
+        priors = [site.prior for site in self.kept.values() if site.prior]
+        masks = [torch.tensor(own.grid.mask) for own in priors if own.grid.mask is not None]
+        parts = [torch.zeros_like(site.value, dtype=torch.bool) for site in self.kept.values()]
+        for mask, (site, part) in product(masks, zip(self.kept.values(), parts, strict=True)):
+            absent = ~mask.to(part.device)
+            if part.shape[-mask.ndim :] == mask.shape and site.value[..., absent].isnan().all():
+                part |= absent
+        return torch.cat([part.flatten().to(self.device) for part in parts]) if masks else None
 
     def split(self, packed: Tensor) -> dict[str, Tensor]:
         """Anything laid out as `pack` does it, in the shapes of the kept sites."""
@@ -122,7 +140,8 @@ class Structure:
 
     def unpack(self, packed: Tensor) -> dict[str, Tensor]:
         """The inverse of `pack`."""
-        return {n: part.to(self.kept[n].value) for n, part in self.split(packed).items()}
+        parts = self.split(self.filled(packed, torch.nan))
+        return {name: part.to(self.kept[name].value) for name, part in parts.items()}
 
     def label(self, place: int) -> str:
         """A packed value's name, such as ``u[3]``."""

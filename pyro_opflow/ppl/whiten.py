@@ -31,7 +31,7 @@ class _White(Reparam):
     def apply(self, msg: Any) -> Any:
         fn, value, prior = msg["fn"], msg["value"], innermost(msg["fn"])
         assert isinstance(prior, FunctionPrior)
-        value = value if prior.white_shape == prior.event_shape else None  # It names no pair.
+        value = value if prior.white_shape == prior.packed_shape else None  # It names no pair.
         shape = *fn.shape()[: -len(prior.event_shape)], *prior.white_shape
         zeros = torch.zeros(shape, dtype=prior.dtype, device=prior.device)
         white = pyro.sample(

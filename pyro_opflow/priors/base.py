@@ -6,25 +6,30 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from pyro.distributions import MultivariateNormal
+from pyro.distributions import MultivariateNormal, constraints
 from pyro.distributions.util import is_validation_enabled
 from torch import Tensor
 
+from pyro_opflow.data.averages import points_of, reader, stencil_of
 from pyro_opflow.data.gridded import on_grid
 from pyro_opflow.data.matching import Channels
-from pyro_opflow.data.points import locate
 from pyro_opflow.data.readings import read_values
 from pyro_opflow.devices import send
 from pyro_opflow.domains.detail import Detail
-from pyro_opflow.domains.grid import Grid
-from pyro_opflow.domains.interpolation import Stencil, is_mapped
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.interpolation import is_mapped
 from pyro_opflow.domains.sizes import check_dense
+from pyro_opflow.flows.masking import Unmasked
+from pyro_opflow.flows.support import Everywhere
 
 
 class FunctionPrior:
-    """A distribution over functions on `grid`, as an invertible map of white noise."""
+    """A distribution over functions on `grid`, as an invertible map of white noise.
 
-    grid: Grid
+    A function is *packed* when it has no room for masked cells. Flows see it in that form.
+    """
+
+    grid: Domain
     channels: Channels
     dtype: torch.dtype
     device: torch.device
@@ -43,17 +48,51 @@ class FunctionPrior:
         return np.tile([-np.inf, np.inf], (self.channel_count, 1))
 
     @property
+    def packed_shape(self) -> torch.Size:
+        return torch.Size((*self.event_shape[: -len(self.grid.shape)], *self.grid.flat_shape))
+
+    @property
     def white_shape(self) -> torch.Size:
         """Of the noise that one function is made from."""
-        return self.event_shape
+        return self.packed_shape
+
+    @property
+    def packed_support(self) -> Everywhere:
+        return Everywhere(constraints.real, len(self.packed_shape))
+
+    @property
+    def support(self) -> constraints.Constraint:
+        own = self.packed_support
+        return own if self.grid.mask is None else Unmasked(own, self.grid)
+
+    def pack(self, values: Tensor) -> Tensor:
+        return values if self.grid.mask is None else self.grid.flatten(values)
+
+    def unpack(self, values: Tensor) -> Tensor:
+        return values if self.grid.mask is None else self.grid.unflatten(values)
+
+    def flatten(self, values: Tensor) -> Tensor:
+        """``(..., *event_shape)`` to ``(..., value)``."""
+        return self.pack(values).flatten(-len(self.packed_shape))
+
+    def unflatten(self, values: Tensor) -> Tensor:
+        return self.unpack(values.unflatten(-1, self.packed_shape))
+
+    def push(self, white: Tensor) -> Tensor:
+        """`from_white`, packed."""
+        raise NotImplementedError
+
+    def pull(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        """`to_white`, of a packed function."""
+        raise NotImplementedError
 
     def from_white(self, white: Tensor) -> Tensor:
         """The function that standard normal noise stands for."""
-        raise NotImplementedError
+        return self.unpack(self.push(white))
 
     def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
         """The inverse of `from_white`, and its log-determinant."""
-        raise NotImplementedError
+        return self.pull(self.pack(value))
 
     def rsample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         shape = (*sample_shape, *self.batch_shape, *self.white_shape)
@@ -80,16 +119,16 @@ class FunctionPrior:
         value = self._function(value).to(self.device, self.dtype)
         # Under vmap, one member of a batch cannot raise.
         if self._validate_args and not is_mapped(value):  # type: ignore[attr-defined]
-            if value.isnan().any():
+            if self.pack(value).isnan().any():
                 raise ValueError("log_prob needs a value at every point: `impute` fills gaps")
             self._validate_sample(value)  # type: ignore[attr-defined]
         density = self._density(*self.to_white(value))
-        has_gaps = value.isnan().flatten(-len(self.event_shape)).any(-1)
+        has_gaps = self.flatten(value).isnan().any(-1)
         return density.where(self.support.check(value) | has_gaps, -torch.inf)  # type: ignore[attr-defined]
 
     def log_prob_at(self, white: Tensor) -> Tensor:
         """That of ``from_white(white)``, without the rounding of the way back."""
-        return self._density(white, self.to_white(self.from_white(white))[1])
+        return self._density(white, self.pull(self.push(white))[1])
 
     def _density(self, white: Tensor, log_det: Tensor) -> Tensor:
         density = log_det + white_log_prob(white, len(self.white_shape))
@@ -100,20 +139,23 @@ class FunctionPrior:
 
         :param u: ``(..., *event_shape)``.
         :param x: ``(m,)`` on a line, else ``(m, axes)`` or columns by the axes' names. A time
-            axis takes times, or `Times`.
+            axis takes times, or `Times`. `Points` also take their labels. For averages over
+            intervals or areas, pass `Averages`.
         :param index: ``(m,)``. With it, `u` is ``(..., functions, *event_shape)`` and point i is
             read from function ``index[i]``.
         :return: ``(..., m)``, or ``(..., channels, m)``.
         """
-        flat = self._function(u).flatten(-self.grid.ndim)
+        flat = self.grid.flatten(self._function(u))
         # A sampler has run its model with validation, and must not wait for the checks again.
         check = is_validation_enabled() or not is_mapped(flat)
-        stencil = Stencil.of(self.grid, locate(self.grid, x), flat.device, check)
+        stencil = stencil_of(reader(self.grid, x, flat.device, check))
         if index is not None:
             plate = -2 if self.channels is None else -3
             if flat.ndim < -plate:
                 raise ValueError("index= needs a plate of functions, but u is a single one")
-            index = _as_index(index, x, stencil.corners.shape[1], flat.shape[plate], check)
+            index = _as_index(
+                index, points_of(x), stencil.corners.shape[1], flat.shape[plate], check
+            )
             stencil = stencil.shifted(send(index, flat.device) * self.grid.size)
             flat = flat.movedim(plate, -2).flatten(-2)
         if isinstance(u, Tensor):
@@ -128,8 +170,8 @@ class FunctionPrior:
         It is nothing at grid points, and correlated between close points. Its event shape is
         ``(m,)``, and its last batch dimension counts any channels.
         """
-        stencil = Stencil.of(self.grid, locate(self.grid, x), self.device)
-        check_dense(stencil.corners.shape[1], "residual takes", "points")
+        stencil = reader(self.grid, x, self.device)
+        check_dense(stencil_of(stencil).corners.shape[1], "residual takes", "points")
         detail, channels = self.detail, range(self.channel_count)
         covariance = torch.stack([detail.missed(channel, stencil) for channel in channels], -3)
         # Repeated points and grid points would make it singular.

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 
 from pyro_opflow.arrays import DomainError, as_floats
@@ -16,7 +16,7 @@ from pyro_opflow.data.gridded import on_grid
 from pyro_opflow.data.points import Times, lengths
 from pyro_opflow.devices import check_float64, send
 from pyro_opflow.domains.detail import Detail
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain, check_domain
 from pyro_opflow.domains.interpolation import is_mapped
 from pyro_opflow.domains.kernels import SMOOTHNESSES, Kernel, matern
 from pyro_opflow.domains.ordering import coarse_to_fine, staged
@@ -25,7 +25,6 @@ from pyro_opflow.flows.factor import DenseFactor, Factor
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.layers import Colour, Rescale
 from pyro_opflow.flows.sparse import DENSE_HEAD, SparseFactor, neighbour_count
-from pyro_opflow.flows.support import Everywhere
 from pyro_opflow.priors.base import FunctionPrior
 
 JITTER = 1e-10
@@ -40,7 +39,8 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     There, give fixed length scales that differ between axes as a list, for "nearest" to heed.
 
     :param lengthscale: One number or one per axis, as a list or by name, in the grid's units. A
-        time axis takes a duration, such as ``"3h"``, or `Times`.
+        time axis takes a duration, such as ``"3h"``, or `Times`. Round a period or on a sphere,
+        distances are chords, and on a sphere they are in degrees of a great circle.
         For a batch of processes, ``(..., 1)`` or ``(..., axes)``.
     :param nu: 0.5, 1.5, 2.5 or ``math.inf``.
     :param mean: Broadcasts against ``(..., *event_shape)``, as does `variance`. Labelled
@@ -56,7 +56,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
     def __init__(
         self,
-        grid: Grid,
+        grid: Domain,
         lengthscale: Any,
         nu: float,
         *,
@@ -66,8 +66,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        if not isinstance(grid, Grid):
-            raise TypeError(f"grid must be a Grid, not {type(grid).__name__}")
+        check_domain(grid)
         if nu not in SMOOTHNESSES:
             raise ValueError(f"nu must be one of {SMOOTHNESSES}, not {nu}")
         check_size(grid.size)
@@ -92,9 +91,14 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
                 f"lengthscale has shape {tuple(lengthscale.shape)}, but needs one number or one "
                 "per axis in its last dimension; for a batch, pass lengthscale[..., None]"
             )
+        if grid.sphere and lengthscale.shape[-1] > 1:
+            north, east = (lengthscale[..., axis] for axis in grid.globe)
+            if not is_mapped(north) and (north != east).any():
+                raise ValueError("on a sphere, latitude and longitude share one lengthscale")
         self.lengthscale = lengthscale.expand(*lengthscale.shape[:-1], grid.ndim)
-        self.loc = self._parameter(mean, "mean").to(self.dtype)
-        self.scale = self._parameter(variance, "variance", above=0).sqrt().to(self.dtype)
+        self.loc = self._parameter(self._existing(mean, 0), "mean").to(self.dtype)
+        self.scale = self._parameter(self._existing(variance, 1), "variance", above=0)
+        self.scale = self.scale.sqrt().to(self.dtype)
         self.parameter_shape = self._batch_shape_of(event_shape)
 
         # A sparse factor's layout must not change with a latent value.
@@ -103,8 +107,8 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         TorchDistribution.__init__(self, self.parameter_shape, torch.Size(event_shape))
 
     def _factor(self, metric: Tensor) -> Factor:
-        grid, lengthscale = self.grid, self.lengthscale
-        points = send(grid.points, self.device)
+        grid, lengthscale = self.grid, self._embedded(self.lengthscale)
+        points = send(grid.embed(grid.points), self.device)
         if self.channels and lengthscale.ndim > 1:
             lengthscale = lengthscale[..., None, :]
 
@@ -118,7 +122,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
         if grid.size <= MAX_DENSE:
             return DenseFactor(root(points))
-        reach = metric.to(grid.extent) / grid.extent
+        reach, metric = map(self._embedded, (metric.to(grid.extent) / grid.extent, metric))
         head = coarse_to_fine(grid, 1, DENSE_HEAD, reach).to(self.device)
         order, edges = staged(grid, 1, head, reach)
         points = points[order]
@@ -130,6 +134,20 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
             lambda index: jittered(points[index], lengthscale[..., None, :]),
             order,
         )
+
+    def _embedded(self, by_axis: Tensor) -> Tensor:
+        return by_axis[..., self.grid.axis_of] if any(self.grid.turns) else by_axis
+
+    def _existing(self, values: Tensor, filler: float) -> Tensor:
+        """What a parameter holds in masked cells does not matter."""
+        if self.grid.mask is None or values.shape[-self.grid.ndim :] != self.grid.shape:
+            return values
+        return values.where(torch.tensor(self.grid.mask, device=values.device), filler)
+
+    def _packed(self, parameter: Tensor) -> Tensor:
+        if self.grid.mask is None:
+            return parameter
+        return self.pack(parameter.expand(np.broadcast_shapes(parameter.shape, self.grid.shape)))
 
     def _parameter(self, value: Any, name: str, above: float = -torch.inf) -> Tensor:
         tensor = as_floats(value, name)
@@ -153,44 +171,42 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
     def correlation(self, points: Tensor) -> Tensor:
         """The correlation matrix of `points`, ``(m, axes)``."""
-        return matern(points, self.lengthscale, self.nu)
+        return matern(self.grid.embed(points), self._embedded(self.lengthscale), self.nu)
 
     @property
     def detail(self) -> Detail:  # type: ignore[override]
-        lengthscale = self.lengthscale / self.grid.extent.to(self.lengthscale)
+        lengthscale = self._embedded(self.lengthscale / self.grid.extent.to(self.lengthscale))
         kernels = [Kernel(lengthscale, self.nu, torch.zeros(()))] * self.channel_count
         scale = self.scale.expand(torch.broadcast_shapes(self.scale.shape, self.event_shape))
         batch = scale.shape[: -len(self.event_shape)]
-        scale = scale.reshape(*batch, len(kernels), -1).double()
+        scale = self.pack(scale).reshape(*batch, len(kernels), -1).double()
         return Detail(self.grid, kernels, scale, scale.square().mean(-1).sqrt())
 
     @property
     def flow(self) -> Flow:
         """`from_white` as layers, if the parameters have no batch."""
-        loc, scale = (part.expand(self.event_shape).flatten() for part in (self.loc, self.scale))
-        return Flow(self.event_shape, [], Colour(self.factor), Rescale(loc, scale))
-
-    @property
-    def support(self) -> constraints.Constraint:
-        return Everywhere(constraints.real, len(self.event_shape))
+        loc, scale = (self.flatten(own.expand(self.event_shape)) for own in (self.loc, self.scale))
+        return Flow(self.packed_shape, [], Colour(self.factor), Rescale(loc, scale))
 
     @property
     def mean(self) -> Tensor:
-        return self.loc.expand(self.shape())
+        return self.unpack(self.pack(self.loc.expand(self.shape())))
 
     @property
     def variance(self) -> Tensor:
-        return self.scale.square().expand(self.shape())
+        return self.unpack(self.pack(self.scale.square().expand(self.shape())))
 
-    def from_white(self, white: Tensor) -> Tensor:
-        standard = self.factor.colour(white.flatten(-self.grid.ndim))
-        return self.loc + self.scale * standard.unflatten(-1, self.grid.shape)
+    def push(self, white: Tensor) -> Tensor:
+        shape = self.grid.flat_shape
+        standard = self.factor.colour(white.flatten(-len(shape))).unflatten(-1, shape)
+        return self._packed(self.loc) + self._packed(self.scale) * standard
 
-    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        white = self.factor.whiten(((value - self.loc) / self.scale).flatten(-self.grid.ndim))
-        scales = self.scale.log().expand(self.shape()).flatten(-self.grid.ndim)
+    def pull(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        shape, standard = self.grid.flat_shape, packed - self._packed(self.loc)
+        white = self.factor.whiten((standard / self._packed(self.scale)).flatten(-len(shape)))
+        scales = self.grid.flatten(self.scale.log().expand(self.shape()))
         log_det = -self.factor.log_det() - scales.sum(-1)
-        return white.unflatten(-1, self.grid.shape), log_det.sum(-1) if self.channels else log_det
+        return white.unflatten(-1, shape), log_det.sum(-1) if self.channels else log_det
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> MaternGP:  # type: ignore[override]
         new = copy.copy(self)

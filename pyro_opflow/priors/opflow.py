@@ -27,12 +27,15 @@ from pyro_opflow.data.sequence import latest
 from pyro_opflow.data.tables import is_long
 from pyro_opflow.devices import check_float64
 from pyro_opflow.domains.detail import Detail
-from pyro_opflow.domains.grid import Grid
-from pyro_opflow.domains.interpolation import Resampling, is_mapped
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.interpolation import is_mapped
+from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.domains.sizes import check_size
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.layers import Layer, Whiten
 from pyro_opflow.flows.limits import Confine
+from pyro_opflow.flows.masking import Unflatten
+from pyro_opflow.flows.support import Everywhere
 from pyro_opflow.flows.transform import OpFlowTransform
 from pyro_opflow.flows.transition import Transition
 from pyro_opflow.priors import storage
@@ -68,12 +71,12 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     ) -> None:
         if latent.batch_shape or (latent.loc != 0).any() or (latent.scale != 1).any():
             raise ValueError("the latent must be one process, with mean 0 and variance 1")
-        if transform.shape != latent.event_shape:
+        if transform.shape != latent.packed_shape:
             raise ValueError(
                 f"the transform maps functions of shape {transform.shape}, but the latent's have "
-                f"shape {tuple(latent.event_shape)}"
+                f"shape {tuple(latent.packed_shape)}"
             )
-        shape = latent.channel_count, *latent.grid.shape
+        shape = latent.channel_count, *latent.grid.flat_shape
         for layer in transform.modules():
             if isinstance(layer, Layer) and not layer.suits(shape):
                 name = type(layer).__name__
@@ -82,7 +85,8 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
                 raise ValueError(
                     "a transform that starts by whitening must whiten this very latent"
                 )
-        TransformedDistribution.__init__(self, latent.expand(transform.batch_shape), [transform])
+        transforms = _unpacking(transform, latent.grid)
+        TransformedDistribution.__init__(self, latent.expand(transform.batch_shape), transforms)
         self.transform, self.report, self.transition = transform, report, transition
         self.grid, self.channels = latent.grid, latent.channels
         self.dtype, self.device = latent.dtype, latent.device
@@ -114,7 +118,8 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         if self._detail and math.isclose(self._checksum or 0, self._weights_sum(), rel_tol=1e-9):
             return self._detail
         with seeded(0):
-            return Detail.of(self.overall().pooled(detail_draws(self.grid.size)), self.grid)
+            draws = self.overall().pooled(detail_draws(self.grid.size))
+        return Detail.of(self.pack(draws), self.grid)
 
     @property
     def response(self) -> Response | None:
@@ -203,7 +208,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     def _history(self, before: Any) -> Tensor:
         is_table = isinstance(before, Log) or is_long(before, self.grid)
         known: Any = True
-        values = None if is_table and self.grid.ndim == 1 else self._function(before)
+        values = None if is_table and len(self.grid.shape) == 1 else self._function(before)
         if values is None or (
             isinstance(before, CONTAINERS) and values.ndim == len(self.event_shape) + 1
         ):
@@ -213,7 +218,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
             known = (rows >= 0)[..., None].to(self.device)
             flat = read.nearest[rows].to(self.device, self.dtype).where(known, torch.nan)
         else:
-            flat = torch.atleast_2d(values.flatten(-len(self.event_shape)))[..., -self.lags :, :]
+            flat = torch.atleast_2d(self.flatten(values))[..., -self.lags :, :]
             flat = flat.to(self.device, self.dtype)
         if not flat.shape[-2] or not (is_mapped(flat) or (flat.isfinite() == known).all()):
             raise ValueError(
@@ -241,7 +246,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     def _mapping(self, transform: OpFlowTransform) -> Self:
         """With a `transform` that shares this one's weights, and so needs no checks."""
         new = self.expand(transform.batch_shape)
-        new.transform, new.transforms = transform, [transform]
+        new.transform, new.transforms = transform, _unpacking(transform, self.grid)
         return new
 
     def _weights_sum(self) -> float:
@@ -259,11 +264,15 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         stated = np.array(last.limits, float) if isinstance(last, Confine) else none
         return np.where(np.isnan(stated), none, stated)
 
-    def from_white(self, white: Tensor) -> Tensor:
+    @property
+    def packed_support(self) -> Everywhere:
+        return self.transform.codomain  # type: ignore[return-value]
+
+    def push(self, white: Tensor) -> Tensor:
         return self.flow.push(white)
 
-    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
-        return self.flow.pull(value)
+    def pull(self, packed: Tensor) -> tuple[Tensor, Tensor]:
+        return self.flow.pull(packed)
 
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         new = copy.copy(self)
@@ -272,32 +281,24 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         return new
 
     @torch.inference_mode(False)
-    def on(self, grid: Grid) -> Self:
-        """The prior on another grid of the same domain, with its own exact density.
+    def on(self, grid: Domain) -> Self:
+        """The prior on another `Grid` or other `Points` of its domain, with its own exact density.
 
         On a grid that contains this one, the default prior keeps its distribution at the shared
-        points. New points are kriged, and levels finer than the new grid are left out.
+        points. New points are kriged, and levels finer than the new grid are left out. A grid
+        with no periods, sphere or mask of its own gets this one's.
         """
-        if not isinstance(grid, Grid):
-            raise TypeError(f"grid must be a Grid, such as Grid((96,)), not {type(grid).__name__}")
-        ends = [[(axis.min(), axis.max()) for axis in g.coords] for g in (grid, self.grid)]
-        swapped = grid.names != self.grid.names and set(grid.names) == set(self.grid.names)
-        if grid.ndim != self.grid.ndim or swapped or not all(map(_same_ends, *ends)):
-            raise ValueError(
-                f"{grid} must span the domain of {self.grid}: the same axes, in the same order, "
-                "with the same ends"
-            )
-        # An axis that stays as it is keeps the examples' names for its points.
-        pairs = zip(self.grid.aliases, grid.coords, self.grid.coords, strict=True)
-        grid = grid.aliased([own if np.array_equal(new, old) else None for own, new, old in pairs])
-        if not grid.is_named:
-            grid.names = self.grid.names
+        with torch.device("cpu"):  # Whatever torch's default device is.
+            move = Resampling(self.grid, grid)
         if self.transition:
             warnings.warn("on another grid, the prior has no lags", stacklevel=3)
-        check_size(grid.size * self.base_dist.channel_count)
-        latent = latent_on(grid, **self._latent(), dtype=self.dtype, device=self.device)
-        with torch.device("cpu"):  # Whatever torch's default device is.
-            flow = regrid(self.transform, Resampling(self.grid, grid), latent.event_shape)
+        check_size(move.new.size * self.base_dist.channel_count)
+        settings = self._latent()
+        if move.new.sphere:
+            settings["lengthscale"] = [max(settings["lengthscale"])] * move.new.ndim
+        latent = latent_on(move.new, **settings, dtype=self.dtype, device=self.device)
+        with torch.device("cpu"):
+            flow = regrid(self.transform, move, latent.packed_shape)
         return self.assemble(latent, flow).expand(self.batch_shape)
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -340,13 +341,12 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         return f"{type(self).__name__}({self.grid}, {self.transform})"
 
 
-def latent_on(grid: Grid, lengthscale: list[float], **options: Any) -> MaternGP:
+def latent_on(grid: Domain, lengthscale: list[float], **options: Any) -> MaternGP:
     """With a length scale in the units of `grid.axes`."""
     return MaternGP(grid, with_units(grid, lengthscale), **options)
 
 
-def _same_ends(ours: tuple, theirs: tuple) -> bool:
-    slack = (theirs[1] - theirs[0]) * 1e-6
-    return ours[0].dtype == theirs[0].dtype and all(
-        abs(a - b) <= slack for a, b in zip(ours, theirs, strict=True)
-    )
+def _unpacking(transform: OpFlowTransform, grid: Domain) -> list[Any]:
+    if grid.mask is None:
+        return [transform]
+    return [Unflatten(transform.domain, grid).inv, transform, Unflatten(transform.codomain, grid)]

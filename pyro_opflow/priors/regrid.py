@@ -14,8 +14,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_opflow.domains.detail import Detail
-from pyro_opflow.domains.interpolation import Resampling
-from pyro_opflow.domains.ordering import nearest, staged
+from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.interpolation import nearest
+from pyro_opflow.domains.ordering import staged
+from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import DenseFactor, Factor
 from pyro_opflow.flows.flow import Flow
@@ -80,10 +82,14 @@ class _Gaussian:
     def factor(self) -> Factor:
         tril = self._head(self.first[: self.edges[0]])
         lengthscales = torch.stack([kernel.lengthscale for kernel in self.detail.kernels])
-        order, edges = staged(self.new, self.channels, self.first, lengthscales[0])
+        # Between two boxes, the length scales are in the same coordinates.
+        alike = isinstance(self.old, Grid) and self.old.turns == self.new.turns
+        order, edges = staged(
+            self.new, self.channels, self.first, lengthscales[0] if alike else 1.0
+        )
         if len(tril) == len(order):
             return DenseFactor(tril, order)
-        channel, points = order // self.new.size, self.new.unit_points[order % self.new.size]
+        channel, points = order // self.new.size, self.move.positions[order % self.new.size]
         positions = torch.column_stack([1e5 * channel, points / lengthscales[channel]])
 
         def correlation(index: Tensor) -> Tensor:
@@ -105,7 +111,7 @@ class _Gaussian:
         """In the trained order, the nearest new position that is still free, or -1."""
         channel, point = self.trained.order // self.old.size, self.trained.order % self.old.size
         count = min(3**self.new.ndim, self.new.size)
-        near = nearest(self.new.unit_points, self.old.unit_points, count)
+        near = nearest(self.move.positions, self.old.unit_points, count)
         claims, taken = [], set()
         for choices in (near[point] + channel[:, None] * self.new.size).tolist():
             claims.append(next((choice for choice in choices if choice not in taken), -1))
@@ -114,7 +120,7 @@ class _Gaussian:
 
     def _head(self, values: Tensor) -> Tensor:
         """The Cholesky factor of the new `values`, each kriged from the old ones around it."""
-        channel, points = values // self.new.size, self.new.unit_points[values % self.new.size]
+        channel, points = values // self.new.size, self.move.positions[values % self.new.size]
         count = min(neighbour_count(self.old.ndim), self.old.size)
         near = nearest(self.old.unit_points, points, count)
         sites = torch.cat([self.old.unit_points[near], points[:, None]], 1)

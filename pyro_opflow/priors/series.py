@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pyro.distributions import TorchDistribution, constraints
+from pyro.distributions import TorchDistribution
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -40,8 +40,8 @@ class Series(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         TorchDistribution.__init__(self, batch_shape, torch.Size((count, *prior.event_shape)))
 
     @property
-    def support(self) -> constraints.Constraint:
-        return Everywhere(self.prior.support.base_constraint, len(self.event_shape))
+    def packed_support(self) -> Everywhere:
+        return Everywhere(self.prior.packed_support.base_constraint, len(self.packed_shape))
 
     @property
     def limits(self) -> np.ndarray:
@@ -51,17 +51,17 @@ class Series(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     def detail(self) -> Detail:  # type: ignore[override]
         return self.prior.detail
 
-    def from_white(self, white: Tensor) -> Tensor:
-        steps = self._broadcast(white).unbind(-len(self.event_shape))
+    def push(self, white: Tensor) -> Tensor:
+        steps = self._broadcast(white).unbind(-len(self.packed_shape))
         before, functions = self._history(steps[0]), []
         for step, noise in enumerate(steps):
             functions.append(self._flow(before, step).push(noise))
             before = torch.cat([before[..., 1:, :], self._flat(functions[-1])[..., None, :]], -2)
-        return torch.stack(functions, -len(self.event_shape))
+        return torch.stack(functions, -len(self.packed_shape))
 
-    def to_white(self, value: Tensor) -> tuple[Tensor, Tensor]:
+    def pull(self, packed: Tensor) -> tuple[Tensor, Tensor]:
         """All the steps at once, as their earlier functions are known."""
-        value, dim = self._broadcast(value), -len(self.event_shape)
+        value, dim = self._broadcast(packed), -len(self.packed_shape)
         first, rest = value.tensor_split([1], dim)
         history = self._history(first := first.squeeze(dim))
         white, log_det = self._flow(history, 0).pull(first)
@@ -90,11 +90,11 @@ class Series(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
     def _broadcast(self, values: Tensor) -> Tensor:
         own = () if self.before is None else self.before.shape[:-2]
-        batch = np.broadcast_shapes(values.shape[: -len(self.event_shape)], own)
-        return values.expand(*batch, *self.event_shape)
+        batch = np.broadcast_shapes(values.shape[: -len(self.packed_shape)], own)
+        return values.expand(*batch, *self.packed_shape)
 
     def _flat(self, functions: Tensor) -> Tensor:
-        return functions.flatten(1 - len(self.event_shape))
+        return functions.flatten(1 - len(self.packed_shape))
 
     def __repr__(self) -> str:
         return f"Series({self.event_shape[0]} of {self.prior})"

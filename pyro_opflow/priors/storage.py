@@ -19,7 +19,8 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.notes import notes_of, rebuilt
 from pyro_opflow.priors.migration import MIGRATIONS
 from pyro_opflow.seeding import seeded
 
@@ -109,9 +110,9 @@ def _describe(item: Any, tensors: dict[str, Tensor]) -> Any:
         arguments = {name: getattr(item, name) for name in inspect.signature(type(item)).parameters}
         parts = [_describe(part, tensors) for part in (arguments, _state(item, arguments))]
         return {"module": [item.tag, *parts]}
-    if isinstance(item, Grid):
+    if isinstance(item, Domain):
         axes = [(axis.dtype.str, axis.tolist()) for axis in item.coords]
-        return {"grid": [item.names, axes, item.notes]}
+        return {"grid": [item.names, axes, notes_of(item)]}
     if isinstance(item, torch.dtype):
         return {"dtype": str(item)}
     if isinstance(item, dict):
@@ -135,8 +136,7 @@ def _build(item: Any, tensors: dict[str, Tensor], modules: dict[str, Any]) -> An
             module.load_state_dict(state, strict=False, assign=True)
             return module
         case {"grid": [names, axes, notes]}:
-            grid = Grid.from_coords(*(np.array(axis, kind) for kind, axis in axes), names=names)
-            return grid.noted(**notes)
+            return rebuilt([np.array(axis, kind) for kind, axis in axes], names, **notes)
         case {"dtype": name}:
             return DTYPES[name]
         case {"dict": entries}:

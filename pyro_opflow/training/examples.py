@@ -12,7 +12,7 @@ from torch import Tensor
 from pyro_opflow.covariates.encoder import COMPONENTS, Encoder
 from pyro_opflow.covariates.response import NUMBERS_AT_ONCE, encoded
 from pyro_opflow.data.matching import Channels
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.flows.layers import Layer
 from pyro_opflow.training.atoms import Atoms
 
@@ -54,7 +54,7 @@ class Examples:
     :ivar recalled: In a series, the shift and the code that the earlier functions give each.
     """
 
-    grid: Grid
+    grid: Domain
     channels: Channels
     readings: Tensor
     values: Tensor
@@ -94,7 +94,10 @@ class Examples:
 
     @property
     def sites(self) -> Tensor:
-        """The channel and the position in the unit cube of each value."""
-        points = self.grid.unit_points.repeat(self.channel_count, 1)
-        channel = torch.arange(self.channel_count, device="cpu").repeat_interleave(self.grid.size)
-        return torch.column_stack([channel, points]).to(self.values.device)
+        return sites_of(self.grid, self.channel_count).to(self.values.device)
+
+
+def sites_of(grid: Domain, channels: int) -> Tensor:
+    """The channel and the position in the unit cube of each value."""
+    channel = torch.arange(channels, device="cpu").repeat_interleave(grid.size)
+    return torch.column_stack([channel, grid.unit_points.repeat(channels, 1)])

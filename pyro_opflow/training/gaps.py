@@ -2,6 +2,7 @@
 
 A Gaussian is fitted to the readings, by EM from the likeliest Matérn process, for as long as
 held-out functions grow likelier. Each example is then replaced by draws from its posterior.
+Large functions have a method of their own, in `sparse_gaps`.
 """
 
 import math
@@ -13,21 +14,24 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.data.observations import Observations, Readings
-from pyro_opflow.domains.kernels import likeliest, matern
+from pyro_opflow.domains.kernels import matern
+from pyro_opflow.domains.sizes import MAX_DENSE
+from pyro_opflow.flows.sparse import DENSE_HEAD
 from pyro_opflow.training.marginal import (
     affordable,
     batches,
     condition,
-    gaussian,
     log_density,
     root_of,
 )
 from pyro_opflow.training.scaling import MAX_NOISE, MIN_NOISE, NOISE_SHARE, usable
+from pyro_opflow.training.sparse_gaps import Completion
+from pyro_opflow.training.start import likeliest_kernel
 
-KERNEL_READINGS, KERNEL_NUMBERS = 32, 300_000
 MAX_ROUNDS, PATIENCE = 200, 8
 ROUND_OPERATIONS, MAX_OPERATIONS = 1e10, 1e11
 ENOUGH_FUNCTIONS, MAX_COPIES = 4000, 10
+FEW_FUNCTIONS, LARGE_VALUES = 300, 2**21  # In a round of EM; and in all copies of large ones.
 MOSTLY_DRAWN = 0.2  # With a smaller share of gaps, a function needs fewer copies.
 
 
@@ -68,11 +72,9 @@ def complete(
     :param design: ``(function, number)``: what the mean is linear in, if it follows covariates.
     """
     points, values = observations.grid.size, observations.values
-    seen = [own[~own.isnan()] for own in observations.nearest.double().split(points, 1)]
-    loc, scale, low, high = (
-        torch.stack([f(own) for own in seen]).repeat_interleave(points)
-        for f in (torch.mean, torch.std, torch.min, torch.max)
-    )
+    seen = (own[~own.isnan()].double() for own in observations.nearest.split(points, 1))
+    figures = [torch.stack([own.mean(), own.std(), own.min(), own.max()]) for own in seen]
+    loc, scale, low, high = torch.stack(figures).T.repeat_interleave(points, 1)
     scale = usable(scale, loc)
     known = 0 * scale if noise is None else (noise.to(scale).repeat_interleave(points) / scale) ** 2
     # Between grid points a function is not quite linear, which acts as more noise. If few
@@ -83,30 +85,51 @@ def complete(
     ones = known.new_ones(len(values), 1)
     design = ones if design is None else torch.cat([ones, design], 1)
     design = torch.linalg.qr(design).Q * len(design) ** 0.5
-    model = _maximise(standard, _start(standard, known, infers, design), held_out)
-
     rows, exact = torch.arange(len(values), device=values.device), (known == 0) & (not infers)
-    unsure = float((values.isnan() | ~exact).double().mean())
-    affords = math.ceil(MAX_OPERATIONS / affordable(standard, rows, math.inf)[1])
-    wanted = math.ceil(MAX_COPIES * min(unsure / MOSTLY_DRAWN, 1))
-    copies = max(min(ENOUGH_FUNCTIONS // len(values), wanted, affords), 1)
-    root = root_of(model.covariance)
+    unsure = float((values.isnan() | ~exact).sum() / values.numel())
+    wanted = min(
+        math.ceil(MAX_COPIES * min(unsure / MOSTLY_DRAWN, 1)), ENOUGH_FUNCTIONS // len(rows)
+    )
+    if _is_large(standard, rows):
+        copies = max(min(wanted, LARGE_VALUES // values.numel()), 1)
+        with torch.device("cpu"):
+            parts = (own.cpu() for own in (known, design))
+            completion = Completion(standard.to(torch.device("cpu")), *parts, infers)
+            draws, variances = (own.to(scale) for own in completion.run(copies))
+    else:
+        affords = math.ceil(MAX_OPERATIONS / affordable(standard, rows, math.inf)[1])
+        model = _maximise(standard, _start(standard, known, infers, design), held_out)
+        draws = _drawn(standard, model, max(min(wanted, affords), 1))
+        variances = (model.noise if infers else known)[::points]
+    # Exact readings are kept, and so is their range.
+    draws = draws.mul_(scale).add_(loc)
+    draws = draws.clamp_(low.where(exact, -torch.inf), high.where(exact, torch.inf))
+    return draws.where(values.isnan() | ~exact, values), scale[::points] * variances.sqrt()
+
+
+def _is_large(observations: Observations, rows: Tensor) -> bool:
+    """Whether a round of EM with a dense covariance could afford only a few functions."""
+    if not DENSE_HEAD < observations.size <= MAX_DENSE:
+        return observations.size > MAX_DENSE
+    return len(affordable(observations, rows, ROUND_OPERATIONS)[0]) < min(len(rows), FEW_FUNCTIONS)
+
+
+def _drawn(observations: Observations, model: Model, copies: int) -> Tensor:
+    root, values = root_of(model.covariance), observations.values
     draws = values.new_empty(copies, *values.shape, dtype=torch.float64)
-    for part, readings in batches(standard, rows):
+    for part, readings in batches(observations, torch.arange(len(values), device=values.device)):
         readings, errors = model.errors(readings)
         for copy in draws:
             free = model.mean(part) + torch.randn_like(copy[part]) @ root.T
-            copy[part] = loc + scale * condition(readings, free, model.covariance, errors)
-    # Exact readings are kept, and so is their range.
-    draws = draws.clamp(low, high).where(values.isnan(), values).where(exact, draws)
-    return draws, (scale * (model.noise if infers else known).sqrt())[::points]
+            copy[part] = condition(readings, free, model.covariance, errors)
+    return draws
 
 
 def _start(observations: Observations, known: Tensor, infers: bool, design: Tensor) -> Model:
     """Independent Matérn channels. Some noise is kept, which gives exact zeros a density."""
     points, blocks, whites = observations.grid.unit_points.to(known), [], []
     for channel, noise in enumerate(known[:: len(points)]):
-        logs, nu = _likeliest_kernel(observations, channel, noise)
+        logs, nu = likeliest_kernel(observations, channel, noise)
         variance, white = logs[-2:].exp()
         nugget = 1e-9 * variance + (0 if infers else white)
         eye = torch.eye(len(points)).to(points)
@@ -118,39 +141,6 @@ def _start(observations: Observations, known: Tensor, infers: bool, design: Tens
     noise = least + torch.stack(whites).repeat_interleave(len(points))
     coefficients = known.new_zeros(design.shape[1], len(known))
     return Model(coefficients, torch.block_diag(*blocks), noise, least, infers, design)
-
-
-def _likeliest_kernel(
-    observations: Observations, channel: int, noise: Tensor
-) -> tuple[Tensor, float]:
-    """The logs of the length scales, the variance and the white variance; and the smoothness."""
-    grid = observations.grid
-    rows = (~observations.nearest.split(grid.size, 1)[channel].isnan()).any(1).nonzero()[:, 0]
-    most = min(KERNEL_READINGS, int(observations.counts.max()))
-    rows = rows[torch.randperm(len(rows), device=rows.device)[: KERNEL_NUMBERS // most**2]]
-    readings = observations.readings(rows)
-    corners, weights = readings.stencil
-    present = readings.present & (corners[0] // grid.size == channel)
-    places = (weights[..., None] * grid.unit_points.to(noise)[corners % grid.size]).sum(0)
-    # Readings near a random place show the smoothness, and a few far ones show the range.
-    nearness = (places - torch.rand_like(places[:, :1])).norm(dim=-1) ** grid.ndim
-    remoteness = (nearness * torch.rand_like(nearness)).where(present, torch.inf)
-    chosen = remoteness.argsort(1)[:, :most]
-    places = places.take_along_dim(chosen[..., None], 1)
-    present = present.gather(1, chosen)
-    values = readings.values.gather(1, chosen) * present
-
-    def loss(logs: Tensor, nu: float) -> Tensor:
-        logs = logs.to(noise)
-        kernel = logs[-2].exp() * matern(places, logs[:-2].exp(), nu)
-        white = (noise + logs[-1].exp() + 1e-9 * logs[-2].exp()).where(present, 1).diag_embed()
-        return (
-            -gaussian(values, kernel * present[:, None] * present[..., None] + white).sum()
-            / present.sum()
-        )
-
-    logs, nu = likeliest(loss, grid.ndim, [0.0, -4.0], [(-8.0, 5.0), (-20.0, 2.0)])
-    return logs.to(noise), nu
 
 
 def _maximise(observations: Observations, start: Model, held_out: Tensor) -> Model:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.domains.ordering import levels
-from pyro_opflow.flows.sparse import conditionals, neighbour_count
+from pyro_opflow.flows.factor import DenseFactor, Factor
+from pyro_opflow.flows.sparse import SparseFactor, conditionals, neighbour_count
 from pyro_opflow.training.validation import shuffled
 
 SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)
@@ -63,6 +64,26 @@ def smooth_covariance(values: Tensor, sites: Tensor, noise: Tensor) -> Callable[
         return sum(sd[..., None] * kernel(points[index]) * sd[..., None, :] for sd, kernel in own)  # type: ignore[return-value]
 
     return covariance
+
+
+def factor_of(
+    values: Tensor,
+    sites: Tensor,
+    noise: Tensor,
+    kinds: Tensor,
+    edges: list[int],
+    lengthscale: Tensor,
+    neighbours: int,
+    for_flow: bool,
+) -> Factor:
+    """`best_factor` up to the first of the `edges`. Later values follow their `neighbours`."""
+    head = slice(edges[0])
+    tril = best_factor(values[:, head], sites[head], noise[head], kinds, for_flow).to(values)
+    if len(edges) == 1:
+        return DenseFactor(tril)
+    covariances = local_covariances(values, sites, noise, kinds)
+    positions = sites[:, 1:] / lengthscale.to(sites)
+    return SparseFactor.of(tril, positions, edges, neighbours, covariances)
 
 
 def best_factor(

@@ -36,7 +36,7 @@ def batches(observations: Observations, rows: Tensor) -> Iterator[tuple[Tensor, 
 def log_density(readings: Readings, mean: Tensor, covariance: Tensor, noise: Tensor) -> Tensor:
     """Of each function's readings, up to a constant. `noise` is a variance for each value."""
     stencil, values, _ = readings
-    corners, weights = stencil
+    corners, weights, _ = stencil
     present, size = readings.present, len(covariance)
     misfit = values - stencil(mean.expand(len(values), size))
     if present.shape[1] > size:  # Then a matrix over the values is the smaller one.

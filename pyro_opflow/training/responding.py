@@ -12,7 +12,7 @@ from torch.special import ndtr
 
 from pyro_opflow.covariates.regression import KernelRegression
 from pyro_opflow.covariates.response import Clues, Context, Refiner, Response, code_of
-from pyro_opflow.domains.ordering import nearest
+from pyro_opflow.domains.interpolation import nearest
 from pyro_opflow.training.kernel_regression import regress_on
 from pyro_opflow.training.loop import TOLERANCE, Batch, Objective, Trainer
 from pyro_opflow.training.standard import Standard

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.detail import bends_of, bent
+from pyro_opflow.domains.domain import Domain
 
 NOISE_SHARE, MIN_NOISE, MAX_NOISE = 0.1, 1e-4, 0.03
 
 
 def scale_and_noise(
-    values: Tensor, grid: Grid, varies: Tensor, dtype: torch.dtype
+    values: Tensor, grid: Domain, varies: Tensor, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """Each value's scale, which is its channel's; and its training noise, in that scale.
 
@@ -17,7 +18,7 @@ def scale_and_noise(
     neighbouring points leave unexplained, so that it does not roughen smooth functions. A
     value that never `varies` gets the least there is.
     """
-    scales, noises = [], []
+    scales, noises, bends = [], [], bends_of(grid)
     for channel, own in zip(values.split(grid.size, 1), varies.split(grid.size), strict=True):
         channel = channel[:: max(1, len(channel) // 4000)].double()
         size = channel.abs().max()
@@ -28,7 +29,7 @@ def scale_and_noise(
                 f"the data vary by {scale:.3g} around {size:.3g}, which {dtype} cannot resolve: "
                 "subtract an offset, or pass dtype=torch.float64"
             )
-        unexplained = _unexplained(channel / scale, grid.shape)
+        unexplained = _unexplained(channel / scale, bends)
         scales.append(scale.expand(grid.size))
         noises.append(
             (NOISE_SHARE * unexplained * own).clamp(MIN_NOISE, MAX_NOISE).maximum(rounding)
@@ -41,8 +42,7 @@ def usable(scale: Tensor, size: Tensor) -> Tensor:
     return scale.where(scale > 0, size.abs().where(size != 0, 1))
 
 
-def _unexplained(values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The typical error of a value predicted from its two neighbours, on the smoothest axis."""
-    fields = (values - values.mean(0)).unflatten(1, shape)
-    bends = [fields.diff(min(2, n - 1), axis) / 2 for axis, n in enumerate(shape, 1)]
-    return torch.stack([bend.square().mean().sqrt() for bend in bends]).min()
+def _unexplained(values: Tensor, bends: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """The typical error of a value predicted from its neighbours, on the smoothest axis."""
+    centred = values - values.mean(0)
+    return torch.stack([bent(centred, *bend).square().mean().sqrt() for bend in bends]).min()

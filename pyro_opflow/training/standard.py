@@ -12,12 +12,12 @@ from pyro_opflow.covariates.response import Context, Response
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.domains.ordering import coarse_to_fine, staged
 from pyro_opflow.flows.coupling import Coupling
-from pyro_opflow.flows.factor import DenseFactor, Factor
+from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.layers import Colour, Rescale
-from pyro_opflow.flows.sparse import DENSE_HEAD, SparseFactor, neighbour_count
+from pyro_opflow.flows.sparse import DENSE_HEAD, neighbour_count
 from pyro_opflow.training.examples import Examples
-from pyro_opflow.training.gaussian import best_factor, local_covariances, telling_first
+from pyro_opflow.training.gaussian import factor_of, telling_first
 
 ROWS_AT_ONCE = 256
 
@@ -46,31 +46,19 @@ class Standard:
     def factor(self, rows: Tensor, context: Context | None = None, for_flow: bool = True) -> Factor:
         """Of the best Gaussian for the functions of a mask, or for what their `context` leaves."""
         examples, (_, edges, lengthscale) = self.examples, self.layout
-        values, kinds, head, noise = (
-            self.values[rows],
-            examples.kinds[rows],
-            slice(edges[0]),
-            self.noise,
-        )
+        values, noise = self.values[rows], self.noise
         if context:
             values = values.sub_(context.loc[rows]).div_(context.scale[rows])
             noise = noise * context.scale.pow(-2).mean(0).sqrt()
-        tril = best_factor(values[:, head], self.sites[head], noise[head], kinds, for_flow).to(
-            values
-        )
-        if len(edges) == 1:
-            return DenseFactor(tril)
-        count = neighbour_count(examples.grid.ndim, examples.channel_count)
-        covariances = local_covariances(values, self.sites, noise, kinds)
-        positions = self.sites[:, 1:] / lengthscale.to(self.sites)
-        return SparseFactor.of(tril, positions, edges, count, covariances)
+        layout = edges, lengthscale, neighbour_count(examples.grid.ndim, examples.channel_count)
+        return factor_of(values, self.sites, noise, examples.kinds[rows], *layout, for_flow)
 
     def flow(
         self, factor: Factor, couplings: Sequence[Coupling] = (), response: Response | None = None
     ) -> Flow:
         """From white noise to the data, given parts that work in this order."""
         examples, order = self.examples, self.order
-        shape = (examples.channel_count,) * bool(examples.channels) + examples.grid.shape
+        shape = (examples.channel_count,) * bool(examples.channels) + examples.grid.flat_shape
         levels = [Coupling(order[c.source], order[c.target], c.conditioner) for c in couplings]
         colour = Colour(factor.leading(factor.size, order))
         return Flow(shape, levels, colour, self.rescale, examples.output, response=response)
@@ -84,7 +72,7 @@ def _layout(examples: Examples) -> tuple[Tensor, list[int], Tensor]:
     """The order, the edges of a sparse factor's stages, and the length scales that they heed."""
     values, grid, channels = examples.values, examples.grid, examples.channel_count
     dense = examples.size if examples.size <= 2 * DENSE_HEAD else DENSE_HEAD
-    lengthscale = torch.ones(grid.ndim)
+    lengthscale = torch.ones(len(grid.axis_of))
     if dense < examples.size and grid.ndim > 1:
         noise = (examples.noise * examples.scale)[: grid.size].max()
         lengthscale = Kernel.fit(values[:, : grid.size], grid.unit_points, noise).lengthscale

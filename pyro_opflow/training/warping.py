@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
-from pyro_opflow.domains.grid import Grid
+from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.flows.warp import SPACING, Warp, knots
 from pyro_opflow.training.atoms import varying
@@ -23,7 +23,7 @@ KERNEL_ROUNDS, KERNEL_FUNCTIONS, SWEEPS = 4, 300, 40
 TILE, HALO = 1024, 256
 
 
-def warp_for(values: Tensor, grid: Grid, varies: Tensor, dtype: torch.dtype) -> Warp | None:
+def warp_for(values: Tensor, grid: Domain, varies: Tensor, dtype: torch.dtype) -> Warp | None:
     """The warp from normal scores to `values`, if any channel needs one."""
     channels = varying(values, varies, grid.size)
     fits = [
@@ -40,7 +40,7 @@ def warp_for(values: Tensor, grid: Grid, varies: Tensor, dtype: torch.dtype) -> 
     return Warp(torch.stack(slopes), torch.stack(origins)[:, None])
 
 
-def scores_of(warp: Warp, values: Tensor, grid: Grid, varies: Tensor) -> Tensor:
+def scores_of(warp: Warp, values: Tensor, grid: Domain, varies: Tensor) -> Tensor:
     """Values on a crowded floor or ceiling get scores beyond it."""
     scores = torch.cat([warp.free(rows.double()) for rows in values.split(256)])
     parts = (part.split(grid.size, -1) for part in (scores, values, varies))
@@ -63,7 +63,7 @@ def _tiles(points: Tensor) -> list[Tensor]:
     """Compact sets of points, each small enough for a dense covariance."""
     if len(points) <= TILE:
         return [torch.arange(len(points), device=points.device)]
-    longest = max(points.T, key=lambda axis: len(axis.unique()))
+    longest = max(points.T, key=lambda axis: (len(axis.unique()), float(axis.std())))
     return [
         half[tile]
         for half in longest.argsort(stable=True).chunk(2)

@@ -1,0 +1,70 @@
+"""Readings that are averages, as users describe them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from pyro_opflow.data.gridded import on_grid
+from pyro_opflow.data.points import locate
+from pyro_opflow.domains.averaging import Averaging
+from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.interpolation import Stencil
+
+
+@dataclass(frozen=True)
+class Averages:
+    """Readings that are averages over intervals or areas. They stand wherever points ``x`` do.
+
+    Masked cells do not count in an average, and on a sphere it is by area. For a total, divide
+    the reading and its noise by the length or the area.
+
+    :param low: With `high`, the ends of each interval or the corners of each box, in any form
+        that points have. Along an axis that wraps, `high` may be the lesser.
+    :param weights: In their place, ``(m, *grid.shape)``: how much each value counts in each
+        reading, for a footprint of any shape. Each row is divided by its sum.
+    """
+
+    low: Any = None
+    high: Any = None
+    weights: Any = None
+
+    def __post_init__(self) -> None:
+        if not (self.low is None) == (self.high is None) != (self.weights is None):
+            raise ValueError("Averages needs either low and high, or weights")
+
+    def over(self, grid: Domain, device: torch.device) -> Averaging:
+        if self.weights is not None:
+            weights = on_grid(self.weights, grid, None, "weights").detach().cpu().double()
+            if (
+                weights.shape[-len(grid.shape) :] != grid.shape
+                or weights.ndim > len(grid.shape) + 1
+            ):
+                raise ValueError(
+                    f"weights must have shape (m, *{grid.shape}), not {tuple(weights.shape)}"
+                )
+            return Averaging.of_weights(grid, torch.atleast_2d(grid.flatten(weights)), device)
+        low, high = (torch.stack(locate(grid, x), 1).cpu().double() for x in (self.low, self.high))
+        if low.shape != high.shape or not len(low):
+            raise ValueError(f"Averages has {len(low)} low ends and {len(high)} high ones")
+        if low.requires_grad or high.requires_grad:
+            raise ValueError("the ends of Averages cannot be latent")
+        return Averaging.of_boxes(grid, low, high, device)
+
+
+def reader(grid: Domain, x: Any, device: torch.device, check: bool = True) -> Stencil | Averaging:
+    """What reads a function at users' points, or over their `Averages`."""
+    if isinstance(x, Averages):
+        return x.over(grid, device)
+    return grid.stencil(locate(grid, x), device, check)
+
+
+def stencil_of(own: Stencil | Averaging) -> Stencil:
+    return own.stencil if isinstance(own, Averaging) else own
+
+
+def points_of(x: Any) -> Any:
+    """What has the labels of the readings' rows."""
+    return x.low if isinstance(x, Averages) else x
