@@ -16,7 +16,6 @@ from pyro_opflow.data.functions import read_functions
 from pyro_opflow.data.observations import Observations, Readings
 from pyro_opflow.data.sequence import Links
 from pyro_opflow.domains.detail import Detail
-from pyro_opflow.domains.sizes import check_dense
 from pyro_opflow.ppl.problems import Knowledge, missed_by_each
 from pyro_opflow.priors.base import FunctionPrior, check_single
 from pyro_opflow.priors.opflow import OpFlow
@@ -69,8 +68,8 @@ class Archive:
         own = self.observations.labels, covariates, self.covariates, self.prior.transition.step
         return Links.of(*own).earlier.to(self.prior.device)
 
-    def knowledge(self, noise: Tensor) -> Knowledge:
-        return Knowledge(self.prior, self.observations, noise)
+    def knowledge(self, noise: Tensor, is_series: bool = False) -> Knowledge:
+        return Knowledge(self.prior, self.observations, noise, is_series)
 
     def select(self, rows: Tensor) -> Archive:
         covariates = None if self.covariates is None else self.covariates[rows]
@@ -87,8 +86,13 @@ def with_residual(detail: Detail, readings: Readings) -> Readings:
     return readings._replace(missed=missed_by_each(detail, readings.stencil))
 
 
-def moments(prior: FunctionPrior) -> tuple[Tensor, Tensor]:
-    """The mean and covariance of the prior's flattened draws."""
-    check_dense(prior.packed_shape.numel(), "check, and noisy readings without noise=, take")
-    draws = torch.cat([prior.flatten(prior.pooled(1024)) for _ in range(MOMENT_DRAWS // 1024)])
+def drawn(prior: FunctionPrior, count: int, points: Tensor | slice = slice(None)) -> Tensor:
+    """Flat draws, at some of the `points`. Few are held whole at once."""
+    most = min(1024, 1 + BLOCK_VALUES // prior.grid.size)
+    counts = (min(most, count - done) for done in range(0, count, most))
+    parts = (prior.grid.flatten(prior.pooled(own))[..., points] for own in counts)
+    return torch.cat([own.flatten(1) for own in parts])
+
+
+def moments(draws: Tensor) -> tuple[Tensor, Tensor]:
     return draws.mean(0, dtype=torch.float64), covariance_of(draws)

@@ -10,14 +10,15 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.api.archive import Archive, moments, with_residual
+from pyro_opflow.api.archive import MOMENT_DRAWS, Archive, drawn, moments, with_residual
 from pyro_opflow.api.fit import fit
 from pyro_opflow.api.plot import gallery
 from pyro_opflow.api.posteriors import DRAWS, Posteriors
 from pyro_opflow.api.regression import TYPICAL_NOISE, screen
-from pyro_opflow.api.rivals import Component, mixtures, predictions
+from pyro_opflow.api.rivals import Component, mixtures, predictions, sparse_gaussian
 from pyro_opflow.data.observations import Observations, Readings
 from pyro_opflow.data.options import channel_noise, read_gaps
+from pyro_opflow.domains.sizes import MAX_DENSE
 from pyro_opflow.ppl.regressions import CHAINS
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.priors.opflow import OpFlow
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_FUNCTIONS, MAX_EXAMPLES, SHOWN = 256, 4000, 12
+LARGE_VALUES, EXAMPLE_VALUES = 2**19, 2**24  # In all the large functions; and in the examples.
 PRIOR, GAUSSIAN, MIXTURE = "prior", "Gaussian process", "Gaussian mixture"
 PLAIN = "prior without covariates"
 # In sd. Draws only come within the training noise of a floor, so a value on it is covered by an
@@ -103,7 +105,8 @@ def check(
 
     The rivals know no covariates. One is the Gaussian process with the prior's mean and
     covariance. The best Gaussian mixture, and if there are covariates a prior without them, are
-    learned from as many of the prior's draws as it had examples.
+    learned from as many of the prior's draws as it had examples. Past 4,096 values the Gaussian
+    is learned so too, no mixture is, and fewer functions are scored.
 
     :param data: As for `fit`: functions that the prior did not learn from. If there are
         over 256, that many are taken at random.
@@ -120,69 +123,90 @@ def check(
     sd = channel_noise(noise, observations, positive=True)
     screen(prior.overall(), observations, sd)
     with seeded(seed):
-        overall, detail = prior.overall(), prior.detail
-        mean, covariance = moments(overall)
-        sd = TYPICAL_NOISE * detail.sd.to(mean) if sd is None else sd
-        scale, errors = (own.repeat_interleave(prior.grid.size) for own in (detail.sd.to(mean), sd))
-        rows = observations.counts.nonzero()[:, 0]
-        rows = rows[torch.randperm(len(rows), device=rows.device)[:MAX_FUNCTIONS]]
-        observations = observations.select(rows)
-        shown, hidden = _pose(observations, readings, gaps, errors)
-        if len(kept := hidden.counts.nonzero()[:, 0]) < 2:
-            raise ValueError("check needs at least 2 functions with values to hide")
-        shown, hidden = shown.select(kept), hidden.select(kept)
-        archive = replace(archive.select(rows[kept]), observations=shown)
-        problems = [
-            (
-                with_residual(detail, shown.readings(row)),
-                with_residual(detail, hidden.readings(row)),
-            )
-            for row in torch.arange(len(kept), device=kept.device)[:, None]
-        ]
-
-        def scored(draws: Tensor, truth: Readings) -> tuple[float, float]:
-            values = truth.values + truth.missed**0.5 * torch.randn_like(draws)
-            return score((draws - values) / scale[truth.stencil.corners[0]])
-
-        def of_flow(own: Archive) -> Tensor:
-            table = torch.empty(len(problems), 2, device="cpu")
-
-            def keep(rows: Tensor, functions: Tensor) -> None:
-                for row, draws in zip(rows.tolist(), functions.flatten(1, 2), strict=True):
-                    if len(draws) > 1:
-                        truth = problems[row][1]
-                        table[row] = table.new_tensor(scored(truth.stencil(draws.double()), truth))
-
-            (posteriors := Posteriors(own, sd, keep, ess=ESS)).run(progress, linked=False)
-            if posteriors.ended_by:
-                raise KeyboardInterrupt
-            passed.append(posteriors.converged)
-            return table
-
-        def of_mixture(components: Iterator[Component]) -> Tensor:
-            draws = predictions(components, problems, errors.square(), CHAINS * DRAWS)
-            pairs = zip(draws, problems, strict=True)
-            return torch.tensor([scored(own, truth) for own, (_, truth) in pairs], device="cpu")
-
-        passed: list[Tensor] = []
-        examples = overall.pooled(_example_count(prior))
-        tried = map(of_mixture, mixtures(prior.flatten(examples).double(), scale))
-        scores = {PRIOR: of_flow(archive), GAUSSIAN: of_mixture(iter([(1.0, mean, covariance)]))}
-        scores[MIXTURE] = min(tried, key=lambda own: float(own[:, 0].mean()))
+        trial, overall = _Trial(archive, readings, gaps, sd, progress), prior.overall()
+        scores, examples = {}, drawn(overall, _example_count(prior))
+        scores[PRIOR], converged = trial.of_prior(trial.archive)
+        if observations.size <= MAX_DENSE:
+            mean, covariance = moments(drawn(overall, MOMENT_DRAWS))
+            scores[GAUSSIAN] = trial.of_mixture(iter([(1.0, mean, covariance)]))
+            tried = map(trial.of_mixture, mixtures(examples.double(), trial.scale))
+            scores[MIXTURE] = min(tried, key=lambda own: float(own[:, 0].mean()))
+            plain = mean + torch.randn(SHOWN, len(mean)).to(mean) @ root_of(covariance).T
+        else:
+            gaussian = sparse_gaussian(examples, prior)
+            scores[GAUSSIAN] = trial.of_prior(Archive(gaussian, trial.archive.observations))[0]
+            plain = drawn(gaussian, SHOWN)
         if covariates is not None:
             options = {"limits": prior.limits.tolist(), "dtype": prior.dtype, "progress": progress}
-            scores[PLAIN] = of_flow(Archive(fit(examples, prior.grid, **options), shown))
-        sets = {
-            "data": observations.nearest[:SHOWN],
-            "prior": prior.flatten(archive.given.pooled(SHOWN)),
-            "Gaussian": mean + torch.randn(SHOWN, len(mean)).to(mean) @ root_of(covariance).T,
-        }
-    return Check(_table(scores), float(torch.cat(passed).double().mean()), prior, sets)
+            other = fit(prior.unflatten(examples), prior.grid, **options)
+            scores[PLAIN], passed = trial.of_prior(Archive(other, trial.archive.observations))
+            converged = torch.cat([converged, passed])
+        sets = {"data": trial.whole[:SHOWN], "prior": drawn(trial.archive.given, SHOWN)}
+    return Check(
+        _table(scores), float(converged.double().mean()), prior, sets | {"Gaussian": plain}
+    )
+
+
+class _Trial:
+    """Some functions with values hidden. Each score is a row of CRPS and coverage.
+
+    :ivar archive: What is shown of them.
+    """
+
+    def __init__(
+        self, archive: Archive, readings: int, gaps: Any, noise: Tensor | None, progress: bool
+    ) -> None:
+        observations, self.progress = archive.observations, progress
+        self.detail, rows = archive.prior.detail, observations.counts.nonzero()[:, 0]
+        sd = self.detail.sd.to(rows.device, torch.float64)
+        self.noise = TYPICAL_NOISE * sd if noise is None else noise
+        self.scale, self.errors = (
+            own.repeat_interleave(observations.grid.size) for own in (sd, self.noise)
+        )
+        is_dense = observations.size <= MAX_DENSE
+        most = MAX_FUNCTIONS if is_dense else LARGE_VALUES // observations.size
+        rows = rows[torch.randperm(len(rows), device=rows.device)[:most]]
+        self.whole = (observations := observations.select(rows)).nearest
+        shown, hidden = _pose(observations, readings, gaps, self.errors)
+        if len(kept := hidden.counts.nonzero()[:, 0]) < 2:
+            raise ValueError("check needs at least 2 functions with values to hide")
+        self.archive = replace(archive.select(rows[kept]), observations=shown.select(kept))
+        self.hidden = self._each(hidden.select(kept))
+
+    def of_prior(self, archive: Archive) -> tuple[Tensor, Tensor]:
+        """Also which functions' runs converged."""
+        table = torch.empty(len(self.hidden), 2, device="cpu")
+
+        def keep(rows: Tensor, functions: Tensor) -> None:
+            for row, draws in zip(rows.tolist(), functions.flatten(1, 2), strict=True):
+                if len(draws) > 1:
+                    own = self.hidden[row].stencil(draws.double())
+                    table[row] = table.new_tensor(self._scored(own, self.hidden[row]))
+
+        posteriors = Posteriors(archive, self.noise, keep, ess=ESS)
+        posteriors.run(self.progress, linked=False)
+        if posteriors.ended_by:
+            raise KeyboardInterrupt
+        return table, posteriors.converged
+
+    def of_mixture(self, components: Iterator[Component]) -> Tensor:
+        problems = list(zip(self._each(self.archive.observations), self.hidden, strict=True))
+        draws = predictions(components, problems, self.errors.square(), CHAINS * DRAWS)
+        return torch.tensor(list(map(self._scored, draws, self.hidden)), device="cpu")
+
+    def _each(self, observations: Observations) -> list[Readings]:
+        rows = torch.arange(len(observations.values), device=self.scale.device)[:, None]
+        return [with_residual(self.detail, observations.readings(row)) for row in rows]
+
+    def _scored(self, draws: Tensor, truth: Readings) -> tuple[float, float]:
+        values = truth.values + truth.missed**0.5 * torch.randn_like(draws)
+        return score((draws - values) / self.scale[truth.stencil.corners[0]])
 
 
 def _example_count(prior: FunctionPrior) -> int:
     report = prior.report if isinstance(prior, OpFlow) else None
-    return min(report.trained_on + report.held_out, MAX_EXAMPLES) if report else MAX_EXAMPLES
+    most = min(MAX_EXAMPLES, EXAMPLE_VALUES // prior.packed_shape.numel())
+    return min(report.trained_on + report.held_out, most) if report else most
 
 
 def _table(scores: dict[str, Tensor]) -> pd.DataFrame:

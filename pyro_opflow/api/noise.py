@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_opflow.api.archive import Archive, moments, with_residual
+from pyro_opflow.api.archive import MOMENT_DRAWS, Archive, drawn, moments, with_residual
 from pyro_opflow.api.regression import NOISE_LOG_SD, TYPICAL_NOISE, screen
 from pyro_opflow.api.surprise import DRAWS, Surprise, SurpriseWarning
+from pyro_opflow.data.observations import Observations
 from pyro_opflow.data.options import channel_noise
+from pyro_opflow.domains.detail import Detail
+from pyro_opflow.domains.interpolation import nearest
 from pyro_opflow.domains.kernels import matern, minimise
+from pyro_opflow.domains.sizes import MAX_DENSE
 from pyro_opflow.ppl import regressions
 from pyro_opflow.ppl.problems import LEAST_NOISE
 from pyro_opflow.training.marginal import affordable, batches, log_density
@@ -19,6 +23,7 @@ from pyro_opflow.training.marginal import affordable, batches, log_density
 TRIED, TRIED_VALUES, SAMPLE, OPERATIONS = 48, 2**14, 2**21, 1e9
 ROUGHER = 1.3  # Times the typical surprise of exact readings.
 CLEAR, SMOOTHER = 5.0, 0.03  # Nats; and more for each reading.
+PATCH, PATCH_DRAWS = 200, 2048  # The noise of a large function is judged on so many values.
 REACH = 3  # Of smooth errors, in cells.
 
 
@@ -55,13 +60,19 @@ def _pass_as_exact(archive: Archive, none: Tensor) -> bool:
 def _likeliest(archive: Archive) -> Tensor:
     """By the Gaussian with the prior's moments, which is consistent whatever the prior's shape."""
     prior, observations = archive.prior, archive.observations
-    (mean, covariance), detail = moments(archive.given), prior.detail
+    if observations.size <= MAX_DENSE:
+        draws, detail = drawn(archive.given, MOMENT_DRAWS), prior.detail
+    else:
+        points = _patch(observations)
+        observations, draws = observations.within(points), drawn(archive.given, PATCH_DRAWS, points)
+        detail = Detail.of(draws, observations.grid)
+    (mean, covariance), grid = moments(draws), observations.grid
     scale, rows = detail.sd.to(mean), affordable(observations, archive.rows, OPERATIONS)[0]
     parts = [with_residual(detail, readings) for _, readings in batches(observations, rows)]
     count = 1 + sum(int(readings.present.sum()) for readings in parts)
 
     def fit(logs: Tensor, covariance: Tensor = covariance) -> Tensor:
-        noise = (scale * logs.to(scale).exp()).square().repeat_interleave(prior.grid.size)
+        noise = (scale * logs.to(scale).exp()).square().repeat_interleave(grid.size)
         return torch.cat([log_density(own, mean, covariance, noise) for own in parts]).sum().cpu()
 
     def loss(logs: Tensor) -> Tensor:
@@ -73,7 +84,6 @@ def _likeliest(archive: Archive) -> Tensor:
     without = torch.stack([fit(logs.masked_fill(own > 0, least)) for own in logs.exp().diag()])
     sd = scale * (logs.exp() * (fit(logs) - without > CLEAR)).to(scale)
     # Functions of another shape also pass for noisy ones, but their errors are smooth.
-    grid = prior.grid
     smooth = matern(grid.unit_points, REACH * grid.spacing, 1.5).to(sd)
     others = covariance + torch.kron(sd.square().diag(), smooth)
     gain = max(float(fit(logs - drop, others) - fit(logs)) for drop in (0.3, 1.0))
@@ -85,3 +95,11 @@ def _likeliest(archive: Archive) -> Tensor:
             stacklevel=4,
         )
     return sd
+
+
+def _patch(observations: Observations) -> Tensor:
+    """The points around the one that is read most."""
+    points, channels = observations.grid.unit_points, observations.channel_count
+    counts = (~observations.nearest.isnan()).sum(0).view(channels, -1).sum(0)
+    near = nearest(points, points[int(counts.argmax()), None], max(PATCH // channels, 16))
+    return near[0].sort().values.to(counts.device)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from pyro_opflow.api.archive import Archive
 from pyro_opflow.api.surprise import Surprise, SurpriseWarning
 from pyro_opflow.data.labelled import brief
 from pyro_opflow.data.sequence import ancestors
+from pyro_opflow.flows.sparse import DENSE_HEAD
 from pyro_opflow.mcmc.driver import OutOfTime
 from pyro_opflow.mcmc.importance import FITTED, Weighted
 from pyro_opflow.mcmc.settings import Sampler
@@ -24,6 +26,7 @@ from pyro_opflow.ppl.advice import ConvergenceWarning
 from pyro_opflow.ppl.problems import Knowledge, most_gaps
 from pyro_opflow.ppl.regressions import Regressions
 from pyro_opflow.ppl.smoothing import Smoother, pieces_of, successors
+from pyro_opflow.ppl.windows import Windows
 from pyro_opflow.priors.opflow import OpFlow
 
 DRAWS = 64
@@ -31,6 +34,8 @@ DRAWS = 64
 # an archive on average. A small archive counts as FEW.
 BUDGET, WORK, FEW = 4000, 60_000, 40
 GLANCE = 8  # Proposals for each effective draw, in the first round of a run with a time budget.
+# A piece of more functions is sampled in windows, if its gaps times its values are few enough.
+LONG, MAX_SLOPES = 48, 2**24
 GROUP_VALUES, MAX_PIECE_VALUES = 2**15, 2**20  # Times the lags: in pieces run together, and in one.
 
 
@@ -47,6 +52,7 @@ class Posteriors:
         value)``. It first gets the exact readings alone, as one draw, and may get a function again
         with better draws.
     :ivar done: Which functions have draws, or need none.
+    :ivar approximate: Which have the draws of their transport map alone.
     :ivar ended_by: What cut the run short, if anything did.
     """
 
@@ -60,9 +66,9 @@ class Posteriors:
     ) -> None:
         self.archive, self.noise, self.keep = archive, noise, keep
         self.deadline, self.wanted_ess = deadline, ess
-        self.done, self.converged, self.surprising, self.unknown = archive.rows.new_zeros(
-            4, len(archive)
-        ).bool()
+        masks = archive.rows.new_zeros(5, len(archive)).bool()
+        self.done, self.converged, self.surprising, self.is_held, self.approximate = masks
+        self.gaps = torch.zeros_like(archive.rows)
         self.rhat, self.ess = noise.new_full((2, len(archive)), torch.nan)
         self.ended_by: Ending | None = None
 
@@ -72,10 +78,8 @@ class Posteriors:
         for rows, block in self.archive.blocks(self.archive.rows):
             knowledge = block.knowledge(self.noise)
             self.keep(rows, knowledge.exact[:, None, None])
-            self.done[rows], self.unknown[rows] = (
-                ~knowledge.exact.isnan().any(1),
-                knowledge.gaps > 0,
-            )
+            self.done[rows], self.gaps[rows] = ~knowledge.exact.isnan().any(1), knowledge.gaps
+            self.is_held[rows] = knowledge.rest.counts == 0
         if not is_series:
             self.done |= ~torch.as_tensor(wanted, device=self.done.device)
         self.converged |= self.done
@@ -100,7 +104,11 @@ class Posteriors:
                 ~self.done, f"were not reached before {self.ended_by}, and keep their gaps"
             )
             warnings.warn(f"{text}. {where}.", ConvergenceWarning, stacklevel=3)
-        if (failed := self.done & ~self.converged).any():
+        if self.approximate.any():
+            text = named(self.approximate, "are large, and have draws of a Gaussian approximation")
+            advice = "With seconds=, MCMC corrects them"
+            warnings.warn(f"{text}. {advice}. {where}.", ConvergenceWarning, stacklevel=3)
+        if (failed := self.done & ~self.converged & ~self.approximate).any():
             cause = f" before {self.ended_by}" * bool(self.ended_by)
             text = named(failed, f"did not converge{cause}")
             warnings.warn(f"{text}. {where}.", ConvergenceWarning, stacklevel=3)
@@ -127,10 +135,17 @@ class Posteriors:
         yield from self._round(partial(regressions.sampled, budget=budget), FITTED)
 
     def _round(self, method: Callable[..., regressions.Found], few_gaps: int = -1) -> Iterator[int]:
-        """For the functions that have not converged, but for those with `few_gaps` at most."""
+        """For the functions that have not converged.
+
+        :param few_gaps: For MCMC, which passes over those with so few. It would take minutes for a
+            large function, so that needs a time budget.
+        """
         for rows, block in self.archive.blocks((~self.converged).nonzero()[:, 0]):
             knowledge = block.knowledge(self.noise)
             left = block.rows[knowledge.gaps > min(few_gaps, knowledge.rest.size - 1)]
+            if few_gaps >= 0 and self.deadline == math.inf:
+                self.approximate[rows] = knowledge.is_large
+                left = left[~knowledge.is_large[left]]
             for batch in regressions.batches(knowledge, left):
                 own = block.given.take(batch), knowledge.problems(batch), self.deadline
                 for done, found in method(Regressions.of(*own), self.wanted_ess, DRAWS):
@@ -139,21 +154,21 @@ class Posteriors:
     def _series(self) -> Iterator[int]:
         prior, earlier = self.archive.prior, self.archive.earlier()
         before, later = ancestors(earlier, prior.lags), successors(earlier)
-        pieces = pieces_of(~self.done, self.unknown, earlier, prior.lags)
-        for group in self._groups(pieces):
+        pieces = pieces_of(~self.done, self.gaps > 0, earlier, prior.lags)
+        for method, group in self._groups(pieces):
             own = earlier.new_tensor([row for piece in group for row in piece])
             rows = torch.cat([own, before[own].flatten(), later[own]]).unique()
             rows = rows[rows >= 0]
             places = dict(zip(rows.tolist(), range(len(rows)), strict=True))
             links = rows.new_tensor([places.get(row, -1) for row in earlier[rows].tolist()])
             block = self.archive.select(rows)
-            knowledge = block.knowledge(self.noise)
+            knowledge = block.knowledge(self.noise, is_series=True)
             if (gaps := int(knowledge.gaps.max())) > (most := most_gaps(knowledge.rest.size)):
                 raise ValueError(
                     f"in a series, a function may have {most:,} values that are not read exactly, "
                     f"not {gaps:,}: learn the prior without lags"
                 )
-            smoother = Smoother(prior, block.covariates, knowledge, links, self.deadline)
+            smoother = method(prior, block.covariates, knowledge, links, self.deadline)
             group = [[places[row] for row in piece] for piece in group]
             for found in smoother(group, self.wanted_ess, DRAWS):
                 for batch in regressions.batches(knowledge, rows.new_tensor(list(found))):
@@ -162,22 +177,30 @@ class Posteriors:
                         rows, block, knowledge, batch, Weighted(*map(torch.stack, parts))
                     )
 
-    def _groups(self, pieces: list[list[int]]) -> Iterator[list[list[int]]]:
-        """Pieces of like lengths, whose particles fit in memory together."""
+    def _groups(self, pieces: list[list[int]]) -> Iterator[tuple[Any, list[list[int]]]]:
+        """Pieces of like lengths that fit in memory together, and the sampler for them."""
         size = self.archive.observations.size * self.archive.prior.lags
         if (longest := max(map(len, pieces))) * size > MAX_PIECE_VALUES:
             raise ValueError(
                 f"{longest:,} functions in a row have gaps or noise, and with this prior at most "
                 f"{MAX_PIECE_VALUES // size:,} may: pass the series in parts"
             )
-        group, total = list[list[int]](), 0
+        gaps, is_held = self.gaps.tolist(), self.is_held.tolist()
+        by_method: dict[Any, list[list[int]]] = {Smoother: [], Windows: []}
         for piece in sorted(pieces, key=len):
-            if group and total + len(piece) * size > GROUP_VALUES:
-                yield group
-                group, total = [], 0
-            group.append(piece)
-            total += len(piece) * size
-        yield group
+            fits = size <= DENSE_HEAD and sum(gaps[row] for row in piece) * size <= MAX_SLOPES
+            is_long = len(piece) > LONG and fits and all(is_held[row] for row in piece)
+            by_method[Windows if is_long else Smoother].append(piece)
+        for method, own in by_method.items():
+            group, total = list[list[int]](), 0
+            for piece in own:
+                if group and total + len(piece) * size > GROUP_VALUES:
+                    yield method, group
+                    group, total = [], 0
+                group.append(piece)
+                total += len(piece) * size
+            if group:
+                yield method, group
 
     def _note(
         self, rows: Tensor, block: Archive, knowledge: Knowledge, own: Tensor, found: Weighted

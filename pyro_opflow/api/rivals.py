@@ -6,13 +6,39 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.data.observations import Readings
-from pyro_opflow.training.gaussian import covariance_of
+from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.flows.flow import Flow
+from pyro_opflow.flows.layers import Colour, Rescale
+from pyro_opflow.flows.sparse import DENSE_HEAD, neighbour_count
+from pyro_opflow.priors.base import FunctionPrior
+from pyro_opflow.priors.opflow import OpFlow, latent_on
+from pyro_opflow.training.examples import sites_of
+from pyro_opflow.training.gaussian import covariance_of, factor_of
 from pyro_opflow.training.mixture import leading_scores, memberships
+from pyro_opflow.training.scaling import scale_and_noise
 
 COUNTS, LEAST_MEMBERS = (2, 4, 8, 16), 20
 BORROWED = 5  # Examples' worth of the whole covariance, in each component's.
 
 Component = tuple[float, Tensor, Tensor]  # Its weight, mean and covariance.
+
+
+def sparse_gaussian(examples: Tensor, like: FunctionPrior) -> OpFlow:
+    """The best Gaussian for flat `examples` that are too large for a dense covariance."""
+    grid, channels, device = like.grid, like.channel_count, examples.device
+    loc, lengthscale = examples.mean(0), torch.ones(len(grid.axis_of), device="cpu")
+    varies = torch.ones_like(loc, dtype=torch.bool)
+    scale, noise = scale_and_noise(examples, grid, varies, like.dtype)
+    order, edges = staged(grid, channels, coarse_to_fine(grid, channels, DENSE_HEAD).to(device))
+    values, sites = (
+        ((examples - loc) / scale.to(loc))[:, order],
+        sites_of(grid, channels).to(device),
+    )
+    parts = values, sites[order], noise[order].to(loc), torch.arange(len(values), device=device)
+    factor = factor_of(*parts, edges, lengthscale, neighbour_count(grid.ndim, channels), False)
+    flow = Flow(like.packed_shape, [], Colour(factor.leading(len(loc), order)), Rescale(loc, scale))
+    settings = {"channels": like.channels, "dtype": like.dtype, "device": device}
+    return OpFlow.assemble(latent_on(grid, grid.extent.tolist(), nu=0.5, **settings), flow)
 
 
 def mixtures(examples: Tensor, scale: Tensor) -> Iterator[Iterator[Component]]:

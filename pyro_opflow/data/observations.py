@@ -202,8 +202,8 @@ class Observations:
         """With those of the `others` that a mask picks."""
         return replace(self, others=self.others.take(kept), owners=self.owners[kept])
 
-    def within(self, grid: Domain, points: Tensor) -> Observations:
-        """On a `grid` of some of the `points`. Readings that lean on any other are left out."""
+    def within(self, points: Tensor) -> Observations:
+        """On some of the grid's `points`. Readings that lean on any other are left out."""
         stencil, size = self.others.stencil, self.grid.size
         turns = points.new_full((size,), -1)
         turns[points] = torch.arange(len(points), device=points.device)
@@ -213,6 +213,7 @@ class Observations:
         stencil = Stencil(corners, stencil.weights * (own >= 0), stencil.places)
         values = self.values.unflatten(1, (-1, size))[..., points].flatten(1)
         others = self.others._replace(stencil=stencil)
+        grid = self.grid.part(points)
         return replace(self, grid=grid, values=values, others=others).keeping(kept)
 
     def rescaled(self, loc: Tensor, scale: Tensor) -> Observations:

@@ -119,4 +119,4 @@ def _on_own_domain(read: Observations, is_labelled: bool) -> Observations:
     seen = (~read.nearest.isnan()).any(0).view(-1, grid.size).any(0)
     if grid.mask is not None or seen.all() or seen.sum() < 2:
         return read
-    return read.within(grid.replace(mask=seen.view(grid.shape)), seen.nonzero()[:, 0])
+    return read.within(seen.nonzero()[:, 0])

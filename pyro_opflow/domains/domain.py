@@ -77,6 +77,10 @@ class Domain:
         """
         raise NotImplementedError
 
+    def part(self, points: Tensor) -> Domain:
+        """The domain of some of the `points`, which are listed in order."""
+        raise NotImplementedError
+
     def describe(self, point: int) -> str:
         """Where one of the `points` lies, in the user's words."""
         raise NotImplementedError

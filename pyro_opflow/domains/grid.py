@@ -154,6 +154,10 @@ class Grid(Domain):
         exists = torch.tensor(self.mask.ravel(), device=columns[0].device)
         return exists[stencil.nearest] | stencil.weights[0].isnan()
 
+    def part(self, points: Tensor) -> Grid:
+        kept = torch.zeros(self.size, device="cpu").index_fill(0, points.cpu(), 1)
+        return self.replace(mask=self.unflatten(kept) == 1)
+
     def describe(self, point: int) -> str:
         cell, parts = point if self.mask is None else np.flatnonzero(self.mask)[point], []
         for axis, step in enumerate(np.unravel_index(cell, self.shape)):

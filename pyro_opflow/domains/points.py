@@ -90,6 +90,9 @@ class Points(Domain):
             self.refuse(~inside, columns, cause)
         return Stencil(corners, weights.where(inside, torch.nan), places)
 
+    def part(self, points: Tensor) -> Points:
+        return Points(self.points[points.cpu()], self.sphere, self.names)
+
     def describe(self, point: int) -> str:
         ((name, labels),) = self.dims.items()
         return f"{name} = {labels[point]}"

@@ -111,8 +111,8 @@ class SparseFactor(Factor):
         weights = pad(-self.weights.double(), (0, 1), value=1) / self.spread[:, None]
         columns = torch.column_stack([self.neighbours, own])
         rows = (own - self.head.size)[:, None].expand_as(columns)
-        weights, *index = (part.flatten().numpy(force=True) for part in (weights, rows, columns))
-        return vstack([head, csr_array((weights, index), (len(own), self.size))], "csr")
+        entries, *index = (part.flatten().numpy(force=True) for part in (weights, rows, columns))
+        return vstack([head, csr_array((entries, index), (len(own), self.size))], "csr")
 
     def means(self, table: Tensor, rows: slice) -> Tensor:
         """Weighted sums from a ``(value, function)`` table, with no copy of each neighbour."""

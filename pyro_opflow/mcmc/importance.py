@@ -130,12 +130,13 @@ class Proposals(NamedTuple):
         ess = chains**2 / by_chain.softmax(1).square().sum((1, 2))
         return ess * (by_chain.amax(1).amin(1) > IMPOSSIBLE / 2)
 
-    def weighted(self, chains: int, draws: int, converged: Tensor) -> Weighted:
+    def weighted(self, chains: int, draws: int, converged: Tensor, plain: bool) -> Weighted:
         logs, values = (
             part.unflatten(1, (-1, chains)).transpose(1, 2)
             for part in (self.log_weights, self.values)
         )
-        chosen = resample(logs.flatten(1), chains, chains * draws).unflatten(1, (chains, -1))
+        used = (logs > IMPOSSIBLE / 2).double().log().where(plain & ~converged[:, None, None], logs)
+        chosen = resample(used.flatten(1), chains, chains * draws).unflatten(1, (chains, -1))
         turns = torch.randperm(draws, device=logs.device)  # Resampling leaves copies together.
         kept = values.take_along_dim(chosen[..., turns, None] % logs.shape[-1], 2)
         shares, offsets = logs.softmax(-1).to(values)[:, :, None], values - kept[:, :1, :1]
@@ -149,12 +150,21 @@ class Proposals(NamedTuple):
 
 
 def weigh(
-    target: Target, like: Tensor, width: int, chains: int, draws: int, ess: float, budget: float
+    target: Target,
+    like: Tensor,
+    width: int,
+    chains: int,
+    draws: int,
+    ess: float,
+    budget: float,
+    plain: bool = False,
 ) -> Iterator[tuple[Tensor, Weighted]]:
     """The problems as their weights pass, or as it shows that `budget` proposals are too few.
 
     :param like: ``(problem, walker, coordinate)``, as positions are.
     :param width: How many positions to evaluate at once.
+    :param plain: Whether a problem that fails gets the proposals as they are. Else it gets copies
+        of the few that have any weight.
     """
 
     def carry_on(
@@ -166,7 +176,7 @@ def weigh(
             count >= budget
         )
         if (done := passed | hopeless).any():
-            yield problems[done], made.take(done).weighted(chains, draws, passed[done])
+            yield problems[done], made.take(done).weighted(chains, draws, passed[done], plain)
         left = (~done).nonzero()[:, 0]
         size = GROWTH[1] * count * (made.position.shape[-1] + made.values.shape[-1])
         for own in left.split(1 + int(MAX_NUMBERS // size)) if len(left) else ():

@@ -15,9 +15,10 @@ from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.interpolation import Stencil
 from pyro_opflow.domains.sizes import MAX_DENSE
 from pyro_opflow.flows.flow import Flow
+from pyro_opflow.flows.sparse import DENSE_HEAD
 
 MAX_DESIGN = 2**25  # Readings, or gaps, times values: for one function.
-MAX_GAPS, FEW_READINGS = 2048, 1024
+MAX_GAPS, MANY = 2048, 256
 # In sd: the error of an exact reading that cannot be held fixed, and of one between grid points.
 STAND_IN, LEAST_NOISE = 1e-2, 1e-3
 
@@ -57,11 +58,13 @@ class Knowledge:
 
     :param noise: Each channel's sd, or zero where its readings are exact.
     :ivar exact: ``(function, value)``: the exact readings, of which most are `known`.
-    :ivar is_large: Which functions have too many gaps or readings for dense matrices.
+    :ivar is_large: Which functions have so many gaps and readings that sparse matrices serve.
     :ivar first_gaps: The turn, in the flow's order, of each function's first unknown value.
     """
 
-    def __init__(self, prior: Any, observations: Observations, noise: Tensor) -> None:
+    def __init__(
+        self, prior: Any, observations: Observations, noise: Tensor, is_series: bool = False
+    ) -> None:
         self.detail, flow, points = prior.detail, prior.flow, prior.grid.size
         noise, sd = (own.to(noise).repeat_interleave(points) for own in (noise, self.detail.sd))
         stencil, is_exact = observations.others.stencil, noise == 0
@@ -71,10 +74,10 @@ class Knowledge:
         if isinstance(flow, Flow):
             floor, depth = flow.floors(self.exact.double())
         is_held, size = floor.isnan() & isinstance(flow, Flow), observations.size
-        gaps, most = (self.exact.isnan() | ~is_held).sum(1), min(MAX_DENSE, MAX_DESIGN // size)
-        # A few readings are cheaper to weigh than many gaps are to draw.
-        has_few = observations.counts <= min(most, FEW_READINGS)
-        is_held &= ((gaps <= most_gaps(size)) | ~has_few)[:, None]
+        gaps = (self.exact.isnan() | ~is_held).sum(1)
+        self.is_large = (gaps.minimum(observations.counts) > MANY) & (size > DENSE_HEAD)
+        self.is_large &= (may_be_sparse := isinstance(flow, Flow) and not is_series)
+        is_held &= ((gaps <= most_gaps(size)) | self.is_large)[:, None]
         self.known = self.exact.where(is_held, torch.nan)
         values = floor.where(~floor.isnan(), self.exact).where(self.known.isnan(), torch.nan)
         self.rest = replace(
@@ -87,14 +90,15 @@ class Knowledge:
         self.sides = depth.nan_to_num(0).sign().float()
         order = flow.order if isinstance(flow, Flow) else slice(None)
         self.first_gaps = self.known.isnan()[:, order].byte().argmax(1)
-        self.is_large = (self.rest.counts > most) | ((gaps > most_gaps(size)) & ~has_few)
-        if not isinstance(flow, Flow):
-            if (largest := int(self.rest.counts.max())) > most:
-                raise ValueError(
-                    f"with one of the paper's architectures on this grid, a function may have "
-                    f"{most:,} readings, not {largest:,}: use regress"
-                )
-            self.is_large &= False
+        most = min(MAX_DENSE, MAX_DESIGN // size)
+        if may_be_sparse:
+            self.is_large |= self.rest.counts > most
+        elif (largest := int(self.rest.counts.max())) > most:
+            raise ValueError(
+                "in a series or with the paper's architectures, a function on this grid may have "
+                f"{most:,} readings, not {largest:,}, unless they are exact and leave at most "
+                f"{most_gaps(size):,} gaps"
+            )
 
     @cached_property
     def gaps(self) -> Tensor:
@@ -122,10 +126,8 @@ class Knowledge:
             (sd.log() + math.log(2 * math.pi) / 2) * readings.present
         ).sum(1)
         sides = self.sides[rows].gather(1, stencil.corners[0]) * ~stencil.off_grid
-        design = (
-            stencil._replace(weights=both[0, :, :-1].T[:, None]) if is_large else both[..., :-1]
-        )
-        return Problems(self.known[rows], design, both[..., -1], sides, constant)
+        own = stencil._replace(weights=both[0, :, :-1].T[:, None]) if is_large else both[..., :-1]
+        return Problems(self.known[rows], own, both[..., -1], sides, constant)
 
 
 def most_gaps(size: int) -> int:
@@ -147,4 +149,6 @@ def missed(detail: Detail, stencil: Stencil) -> Tensor:
 
 def missed_by_each(detail: Detail, stencil: Stencil) -> Tensor:
     """The variances alone."""
+    if not stencil.off_grid.any():
+        return torch.zeros_like(stencil.weights[0])
     return missed(detail, Stencil(*(part[..., None] for part in stencil)))[..., 0, 0].clamp(min=0)

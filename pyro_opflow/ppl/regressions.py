@@ -30,7 +30,7 @@ from pyro_opflow.transport.sparse import SparseTransport
 CHAINS, WALKERS, POOL = 4, 64, 4
 SAMPLER = Sampler(chains=CHAINS, walkers=WALKERS // CHAINS)
 # For each effective draw, and fewer for a function that is larger than most. Then MCMC is cheaper.
-PROPOSALS, USUAL_SIZE = 400, 256
+PROPOSALS, USUAL_SIZE, LARGE_PROPOSALS = 400, 256, 8
 VALUES_AT_ONCE, MATRIX_NUMBERS = 2**18, 2**23
 
 Found = Iterator[tuple[Tensor, Weighted]]
@@ -147,8 +147,10 @@ class Regressions(Batched):
 def weighed(target: Batched, ess: float, draws: int, proposals: float = PROPOSALS) -> Found:
     """Each problem's importance sample, with `draws` for each chain, whether it passes or not."""
     width = capacity(target.like.device) * VALUES_AT_ONCE // target.size
+    is_sparse = isinstance(target, Regressions) and target.problems.is_sparse
     budget = proposals * ess * min(1, USUAL_SIZE / target.size)
-    return weigh(target, target.like, width, CHAINS, draws, ess, budget)
+    budget = min(budget, LARGE_PROPOSALS * ess) if is_sparse else budget
+    return weigh(target, target.like, width, CHAINS, draws, ess, budget, plain=is_sparse)
 
 
 def sampled(target: Batched, ess: float, draws: int, budget: float) -> Found:

@@ -93,8 +93,9 @@ def complete(
     if _is_large(standard, rows):
         copies = max(min(wanted, LARGE_VALUES // values.numel()), 1)
         with torch.device("cpu"):
-            parts = (own.cpu() for own in (known, design))
-            completion = Completion(standard.to(torch.device("cpu")), *parts, infers)
+            completion = Completion(
+                standard.to(torch.device("cpu")), known.cpu(), design.cpu(), infers
+            )
             draws, variances = (own.to(scale) for own in completion.run(copies))
     else:
         affords = math.ceil(MAX_OPERATIONS / affordable(standard, rows, math.inf)[1])

@@ -105,8 +105,8 @@ def best_factor(
     families: Any = [_dense_rows, partial(_local_rows, near=near)][
         : 1 + (for_flow and size > FIRST_LOCAL)
     ]
-    # By family, shrinkage and value: the Gaussian's loss, and one that no function's scale sways.
-    losses, sizes = covariance.new_zeros(2, len(families), len(SHRINKAGES), size)
+    # By family, shrinkage and value: squared surprises, log sd, and a loss that no scale sways.
+    squares, logs, sizes = covariance.new_zeros(3, len(families), len(SHRINKAGES), size)
     fold = shuffled(kinds) % FOLDS
     folds = min(int(fold.max()) + 1, math.ceil(ENOUGH_VALIDATION * FOLDS / values.numel()))
     for number in range(folds):
@@ -115,7 +115,8 @@ def best_factor(
         unseen = unseen.double() - learning.mean(0) + noise * torch.randn_like(unseen)
         for (i, family), (j, shrinkage) in product(enumerate(families), enumerate(SHRINKAGES)):
             white, sd = family(own.lerp(smooth, shrinkage), unseen.T)
-            losses[i, j] += white.square().mean(1) / 2 + sd.log()
+            squares[i, j] += white.square().mean(1) / folds
+            logs[i, j] += sd.log() / folds
             sizes[i, j] += ((white * sd[:, None]).square() + ridge.diag()[:, None]).log().mean(
                 1
             ) / 2
@@ -123,11 +124,15 @@ def best_factor(
     # Row i of the inverse factor is the conditional distribution of value i.
     inverse, eye = torch.zeros_like(covariance), torch.eye(size).to(covariance)
     for level in levels(size):
-        best, seen = losses[..., level].sum(-1).argmin(1), slice(level.stop)
+        # A regression on more values than there are examples understates its own errors.
+        seen, excess = slice(level.stop), squares[..., level].mean(-1)
+        widening = excess.clamp(min=1)
+        best = ((excess / widening + widening.log()) / 2 + logs[..., level].mean(-1)).argmin(1)
         errors = sizes[range(len(best)), best, level].mean(1) / folds
         choice = int(level.start >= FIRST_LOCAL and errors[-1] < errors[0] - LOCAL_GAIN)
         own = covariance[seen, seen].lerp(smooth[seen, seen], SHRINKAGES[int(best[choice])])
         inverse[level, seen] = families[choice](own, eye[seen, seen])[0][level]
+        inverse[level] /= widening[choice, best[choice]].sqrt()
     return torch.linalg.solve_triangular(inverse, eye, upper=False)
 
 

@@ -6,7 +6,6 @@ again from the best Gaussian of the other parts, so that no example confirms its
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.domains.kernels import matern
 from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.sparse import SparseFactor, neighbour_count
 from pyro_opflow.training.examples import sites_of
 from pyro_opflow.training.gaussian import factor_of
@@ -54,12 +54,12 @@ class Completion:
     def run(self, copies: int) -> tuple[Tensor, Tensor]:
         """Draws, ``(copy, function, value)``, and the variance of each channel's noise."""
         rows, factor = torch.arange(len(self.values)), self._matern()
-        least = [factor.sd()[self.channel == own].median() for own in range(len(self.known))]
-        least = (NOISE_SHARE * torch.stack(least)).clamp(MIN_NOISE, MAX_NOISE)
+        sds = [factor.sd()[self.channel == own].median() for own in range(len(self.known))]
+        least = (NOISE_SHARE * torch.stack(sds)).clamp(MIN_NOISE, MAX_NOISE)
         self.least = self.known.maximum(least.square())
         self._redraw(rows, factor, self.design.new_zeros(self.design.shape[1], factor.size))
-        share = self.observations.values.isnan().sum() / self.values.numel()
-        share = float(share.clamp(0.5 * (self.infers or bool(self.known.any())) + 1e-9, 0.9))
+        gaps = self.observations.values.isnan().sum() / self.values.numel()
+        share = float(gaps.clamp(0.5 * (self.infers or bool(self.known.any())) + 1e-9, 0.9))
         sweeps = min(max(math.ceil(math.log(LEFT) / math.log(share)), SWEEPS[0]), SWEEPS[1])
         draws, parts = self.values.new_empty(copies, *self.values.shape), shuffled(rows) % PARTS
         for left in reversed(range(sweeps)):
@@ -75,7 +75,7 @@ class Completion:
                     copy[own] = self.values[own][:, self.order.argsort()]
         return draws, self.least + self.white if self.infers else self.known
 
-    def _matern(self) -> SparseFactor:
+    def _matern(self) -> Factor:
         """Independent channels."""
 
         def covariance(index: Tensor) -> Tensor:
@@ -93,7 +93,7 @@ class Completion:
         positions = self.sites[:, 1:] / self.lengthscale
         return SparseFactor.of(tril, positions, self.edges, self.count, covariance)
 
-    def _redraw(self, rows: Tensor, factor: Any, coefficients: Tensor) -> None:
+    def _redraw(self, rows: Tensor, factor: Factor, coefficients: Tensor) -> None:
         kriging, misses = Kriging(factor.whitening(), self.edges), []
         for own in rows.split(max(VALUES_AT_ONCE // factor.size, 16)):
             misses.append(self._draw(own, kriging, (self.design[own] @ coefficients).T))

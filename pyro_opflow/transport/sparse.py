@@ -16,13 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from pyro_opflow.domains.interpolation import Stencil
-from pyro_opflow.flows.bijections import Spline
 from pyro_opflow.flows.flow import Flow
-from pyro_opflow.transport.level import outline
+from pyro_opflow.transport.precision import Precision, gram
+from pyro_opflow.transport.sketch import innovations_under
 
 ROUNDS, DRAWS = 2, 8
 UNDER = 0.7  # A reading on a floor stands for a score this far beyond it, give or take as much.
-DENSE_ROW = 200
 
 
 class SparseTransport:
@@ -74,14 +73,14 @@ class SparseTransport:
             white, log_det = level.inverse(white)
             total = total + log_det
         squares = (own.double().square().sum(-1) for own in (noise, white))
-        total = total + self.constant + self.log_det + (next(squares) - next(squares)) / 2
+        total = total + self.constant + self.precision.log_det + (next(squares) - next(squares)) / 2
         return nn.Sequential(*self.flow.output)((self.loc + self.scale * standard).to(noise)), total
 
     def take(self, problems: Tensor) -> SparseTransport:
         return self
 
     def _standard(self, noise: Tensor) -> Tensor:
-        moves = self.mean + _Root.apply(noise.double(), self, False)
+        moves = self.mean + self.precision.colour(noise.double())
         return self.base.expand(*noise.shape[:-1], -1).index_add(-1, self.unknown, moves)
 
     @torch.enable_grad()
@@ -110,55 +109,20 @@ class SparseTransport:
         return csr_array((_numpy(weights).ravel(), index), (len(values), len(u))), _numpy(wanted)
 
     def _factor(self, middle: Tensor, sd: Tensor) -> None:
-        from scipy.sparse import csc_array
-        from scipy.sparse.linalg import splu
-
         spare = 0, len(self.wanted) - len(sd)
         weights = np.pad(_numpy(1 / sd), spare, constant_values=1)
         rows = self.rows.multiply(weights[:, None]).tocsr()
-        # The rows of the factor's dense head are multiplied as a dense matrix.
-        is_dense = np.diff(rows.indptr) > DENSE_ROW
-        dense, sparse = rows[is_dense], rows[~is_dense]
-        dense = dense[:, : dense.indices.max(initial=0) + 1].toarray()
-        head = csc_array(dense.T @ dense)
-        head.resize(self.size, self.size)
-        self.lu = None  # Two would not fit in memory.
-        options = {"SymmetricMode": True}
-        self.lu = lu = splu(
-            csc_array(head + sparse.T @ sparse), "MMD_AT_PLUS_A", 0, options=options
-        )
-        self.lower, self.pivots = lu.L, np.sqrt(lu.U.diagonal())
-        self.log_det = -np.log(self.pivots).sum()
+        self.precision: Any = None  # Two would not fit in memory.
+        self.precision = Precision(gram(rows))
         pull = rows.T @ (weights * (self.wanted + np.pad(_numpy(middle), spare)))
-        self.mean = torch.from_numpy(lu.solve(pull)).to(self.base)
+        self.mean = torch.from_numpy(self.precision.solve(pull)).to(self.base)
 
     def _sketch(self) -> tuple[Tensor, Tensor]:
         noise = torch.randn(DRAWS, 1, self.size).to(self.base)
         x = self.colour.inverse(self._standard(noise))[0].to(self.flow.units.loc)
-        middle, sd = torch.zeros_like(x), torch.ones_like(x)
-        for level in self.flow.levels:
-            spline, own = Spline(level.conditioner(x[..., level.source])), level.target
-            middle[..., own], sd[..., own], _ = outline(spline, x[..., own])
+        middle, sd = innovations_under(self.flow, x)
         variance = sd.square().mean(0) + middle.var(0)
         return middle.mean(0)[0].double(), variance[0].sqrt().double()
-
-
-class _Root(torch.autograd.Function):
-    """A root of the inverse of ``L D Lᵀ``, as that inverse times ``L √D``; or its transpose."""
-
-    @staticmethod
-    def forward(context: Any, noise: Tensor, own: Any, transposed: bool) -> Tensor:
-        context.own, context.transposed = own, transposed
-        x, places = _numpy(noise).reshape(-1, own.size).T, own.lu.perm_c
-        if transposed:
-            x = (own.pivots[:, None] * (own.lower.T @ own.lu.solve(x)[places.argsort()]))[places]
-        else:
-            x = own.lu.solve((own.lower @ (own.pivots[:, None] * x[places.argsort()]))[places])
-        return torch.from_numpy(x.T).reshape(noise.shape).to(noise)
-
-    @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        return _Root.apply(slopes[0], context.own, not context.transposed), None, None
 
 
 def _numpy(tensor: Tensor) -> np.ndarray:
