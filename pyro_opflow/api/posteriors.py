@@ -34,8 +34,9 @@ DRAWS = 64
 # an archive on average. A small archive counts as FEW.
 BUDGET, WORK, FEW = 4000, 60_000, 40
 GLANCE = 8  # Proposals for each effective draw, in the first round of a run with a time budget.
-# A piece of more functions is sampled in windows, if its gaps times its values are few enough.
-LONG, MAX_SLOPES = 48, 2**24
+# Particles are slow to pass through a LONG piece, or a series that is gappy nearly throughout. Those
+# are sampled in windows, if a piece's gaps times its values are few enough.
+LONG, BRIEF, MAX_SLOPES = 48, 16, 2**24
 GROUP_VALUES, MAX_PIECE_VALUES = 2**15, 2**20  # Times the lags: in pieces run together, and in one.
 
 
@@ -186,10 +187,11 @@ class Posteriors:
                 f"{MAX_PIECE_VALUES // size:,} may: pass the series in parts"
             )
         gaps, is_held = self.gaps.tolist(), self.is_held.tolist()
+        is_busy = sum(map(len, pieces)) > max(LONG, len(self.archive) / 2) and longest > BRIEF
         by_method: dict[Any, list[list[int]]] = {Smoother: [], Windows: []}
         for piece in sorted(pieces, key=len):
             fits = size <= DENSE_HEAD and sum(gaps[row] for row in piece) * size <= MAX_SLOPES
-            is_long = len(piece) > LONG and fits and all(is_held[row] for row in piece)
+            is_long = fits and (is_busy or len(piece) > LONG) and all(is_held[row] for row in piece)
             by_method[Windows if is_long else Smoother].append(piece)
         for method, own in by_method.items():
             group, total = list[list[int]](), 0

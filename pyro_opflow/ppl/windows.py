@@ -9,12 +9,13 @@ by the flow's exact density there.
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Gamma
 from torch.nn.functional import one_hot, pad
 
 from pyro_opflow.data.sequence import ancestors
@@ -32,6 +33,7 @@ from pyro_opflow.transport.sketch import innovations_under
 ROUNDS, PILOT = 4, 8
 LENGTHS = 1, 1, 2, 4, 8, 32  # Of the windows, in the moves between two draws.
 WARM_UP, KEPT = 4, 12  # Draws of each walker.
+FREEDOM = 8
 RENEWED = 4, 40  # About how many gaps' worth of a window one move draws afresh.
 
 
@@ -78,7 +80,11 @@ class Windows:
     def _move(
         self, x: Tensor, density: Tensor, matrix: Any, mean: Tensor, length: int
     ) -> tuple[Tensor, Tensor]:
-        """A Crank-Nicolson step under the sketch's distribution of each window, given the rest."""
+        """A Crank-Nicolson step under the sketch's distribution of each window, given the rest.
+
+        That is given Student's tails (Kamatani, 2018), or a walker would stick where the flow's
+        are heavier.
+        """
         period, count = length + self.prior.lags, len(self.rows)
         phases = torch.arange(count, device=x.device) + int(torch.randint(period, ()))
         windows, free = phases // period, (phases % period < length)[self.turns].nonzero()[:, 0]
@@ -86,17 +92,22 @@ class Windows:
             return x, density
         own, chosen = windows[self.turns[free]], free.numpy(force=True)
         rows, blank = matrix[chosen], density.new_zeros(len(x), count + 1)
-        local = rows[:, chosen].tocsc()
-        precision, pull = Precision(local), rows @ (x - mean).T.numpy(force=True)
+        local, sizes = rows[:, chosen].tocsc(), own.bincount(minlength=count + 1)
+        precision = Precision(local)
+
+        def squares(offsets: Tensor) -> Tensor:
+            return FREEDOM + blank.index_add(1, own, offsets * _applied(local.dot, offsets))
+
+        offsets = _applied(precision.solve, _applied(rows.dot, x - mean))
+        before, shape = squares(offsets), ((sizes + FREEDOM) / 2).to(blank).expand_as(blank)
+        variance = before / Gamma(shape, 0.5).sample()
         renewed = RENEWED[0] * (RENEWED[1] / RENEWED[0]) ** torch.rand_like(blank)
-        share = (renewed / own.bincount(minlength=count + 1)).clamp(max=1)[:, own].T
-        noise = (share.sqrt() * torch.randn_like(share)).numpy(force=True)
-        step = precision.root(noise) + ((1 - share).sqrt() - 1).numpy(force=True) * pull
-        step = precision.solve(step)
-        step, rise = (torch.from_numpy(a.T).to(x) for a in (step, step * (pull + local @ step / 2)))
-        proposal = x.index_add(1, free, step)
+        share = (renewed / sizes).clamp(max=1)
+        noise = (share * variance).sqrt()[:, own] * torch.randn_like(offsets)
+        moved = (1 - share).sqrt()[:, own] * offsets + precision.colour(noise)
+        proposal = x.index_add(1, free, moved - offsets)
         new = self._terms(proposal)[0]
-        gains = blank.index_add(1, windows, new - density).index_add(1, own, rise)
+        gains = (shape * (squares(moved) / before).log()).index_add(1, windows, new - density)
         accepted = (torch.rand_like(gains).log() < gains)[:, windows]
         return proposal.where(accepted[:, self.turns], x), new.where(accepted, density)
 
@@ -202,3 +213,8 @@ class Windows:
             parts = zip(functions, rhat, least, passed, torch.nan * rhat, strict=True)
             found |= dict(zip(rows.tolist(), (Weighted(*own) for own in parts), strict=True))
         return found
+
+
+def _applied(function: Callable[[np.ndarray], np.ndarray], rows: Tensor) -> Tensor:
+    """One of SciPy's, which takes columns."""
+    return torch.from_numpy(function(rows.T.numpy(force=True)).T).to(rows)

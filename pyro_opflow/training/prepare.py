@@ -18,7 +18,14 @@ from pyro_opflow.training.gaps import complete
 from pyro_opflow.training.kernel_regression import pilot_for
 from pyro_opflow.training.scaling import scale_and_noise
 from pyro_opflow.training.validation import among, arranged, hold_out
-from pyro_opflow.training.warping import crowded_side, scores_of, warp_for
+from pyro_opflow.training.warping import (
+    MIN_SKEW,
+    SERIES_SKEW,
+    crowded_side,
+    is_skewed,
+    scores_of,
+    warp_for,
+)
 
 
 def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
@@ -56,9 +63,10 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
     scale, noise = scale_and_noise(readings, grid, varies, dtype)
     confine = _limited(Confine, source.limits, scale * noise)
     values = freed(readings, confine)
-    saturate = _limited(Saturate, _shown(values, atoms, source.limits, warps), scale * noise / 3)
+    skew = (SERIES_SKEW if source.links else MIN_SKEW) if warps else None
+    saturate = _limited(Saturate, _shown(values, atoms, source.limits, skew), scale * noise / 3)
     values, output = freed(values, saturate), saturate + confine
-    warp = warp_for(values, grid, varies, dtype) if warps else None
+    warp = warp_for(values, grid, varies, dtype, skew) if skew else None
     if warp:
         values = scores_of(warp, values, grid, varies)
         scale, noise = scale_and_noise(values, grid, varies, dtype)
@@ -110,14 +118,15 @@ def freed(values: Tensor, output: Sequence[Layer]) -> Tensor:
     return values
 
 
-def _shown(values: Tensor, atoms: Atoms, limits: np.ndarray, warps: bool) -> np.ndarray:
+def _shown(values: Tensor, atoms: Atoms, limits: np.ndarray, skew: float | None) -> np.ndarray:
     """The floors and ceilings of `values` that neither a stated limit nor the warp makes."""
     points, shown = values.shape[1] // len(limits), np.tile([-np.inf, np.inf], (len(limits), 1))
     ends = torch.stack([atoms.low, atoms.high], 1)[::points].numpy(force=True)
     unstated = ~np.isclose(ends, limits, rtol=1e-6, atol=0)
     for number, channel in enumerate(varying(values, atoms.varies, points)):
         for end in np.flatnonzero(unstated[number]):
-            if not (warps and crowded_side(channel) == 2 * end - 1):
+            side = crowded_side(channel)
+            if not (skew and (side == 2 * end - 1 if side else is_skewed(channel, skew))):
                 shown[number, end] = float(channel.aminmax()[end])
     return shown
 

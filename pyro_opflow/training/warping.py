@@ -15,7 +15,11 @@ from pyro_opflow.flows.warp import SPACING, Warp, knots
 from pyro_opflow.training.atoms import varying
 from pyro_opflow.training.scaling import usable
 
-MIN_FLOOR_SHARE, MIN_SKEW = 0.25, 2.0
+MIN_FLOOR_SHARE = 0.25
+MIN_SKEW, SERIES_SKEW = (
+    2.0,
+    1.0,
+)  # The way from one function to the next is linear, so needs it more.
 MIN_SHARE_THROUGHOUT = 0.05  # A floor needs fewer values if most points have this share there.
 FLOOR_SLOPE = 0.003  # In sd: how far under its floor a draw may lie.
 RARE = 10  # Values beyond a knot, for its slope to be measured.
@@ -23,11 +27,13 @@ KERNEL_ROUNDS, KERNEL_FUNCTIONS, SWEEPS = 4, 300, 40
 TILE, HALO = 1024, 256
 
 
-def warp_for(values: Tensor, grid: Domain, varies: Tensor, dtype: torch.dtype) -> Warp | None:
-    """The warp from normal scores to `values`, if any channel needs one."""
+def warp_for(
+    values: Tensor, grid: Domain, varies: Tensor, dtype: torch.dtype, skew: float
+) -> Warp | None:
+    """The warp from normal scores to `values`, if any channel is crowded or has that `skew`."""
     channels = varying(values, varies, grid.size)
     fits = [
-        _fitted(c.double(), dtype) if c.numel() and _needs_warp(c.double()) else None
+        _fitted(c.double(), dtype) if crowded_side(c) or is_skewed(c, skew) else None
         for c in channels
     ]
     if not any(fits):
@@ -89,15 +95,15 @@ def _crowding(shares: Tensor) -> float:
     return max(float(shares.mean()) / MIN_FLOOR_SHARE, throughout)
 
 
-def _needs_warp(channel: Tensor) -> bool:
+def is_skewed(channel: Tensor, least: float) -> bool:
+    """By at `least` that much, in a way that one warp for all its points would mend."""
+
     def skew(values: Tensor) -> float:
         standard = (values - values.mean(0)) / values.std(0)
         return float(standard.pow(3).mean(0).nanmedian().abs().nan_to_num(0))
 
-    if crowded_side(channel):
-        return True
-    some = channel[:: max(1, len(channel) // 2000)]
-    if skew(some) < MIN_SKEW:
+    some = channel[:: max(1, len(channel) // 2000)].double()
+    if not some.numel() or skew(some) < least:
         return False
     ranks = torch.searchsorted(some.flatten().sort().values, some.contiguous())
     return skew(ndtri((ranks + 0.5) / some.numel()).double()) < skew(some) / 3
