@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -62,7 +63,7 @@ def plot(
         if values.shape != functions.shape[1:][-max(values.ndim, len(axes)) :]:
             raise ValueError(f"truth must have shape {functions.shape[1:]}, not {values.shape}")
         known = functions[0].copy(data=np.broadcast_to(values, functions.shape[1:]))
-    if "grid_places" in functions.attrs and len(places := domain_of(functions).names) == 1:
+    if len(places := _places(functions)) == 1:
         functions = _in_order(functions, places[0])
         known = None if known is None else _in_order(known, places[0])
         axes, functions.attrs = list(places), {}
@@ -134,7 +135,7 @@ def contrasts(mean: xr.DataArray, error: xr.DataArray, ax: Any) -> Figure:
     chart = Map.of(mean, axes)
     both = both if "channel" in both.dims else both.expand_dims(channel=[""])
     if not chart and "grid_places" in mean.attrs:
-        place = domain_of(mean).names[0]
+        (place,) = _places(mean)
         both, axes = _in_order(both, place), [place]
     channels, places = both["channel"].values, [plottable(both[axis].values) for axis in axes]
     values = both.transpose("channel", name, "figure", ...).values[:, 1:]
@@ -167,6 +168,11 @@ def labelled(prior: FunctionPrior, values: Tensor, name: str, labels: Any = None
     name = f"{name}_value" if name in (*coords, *prior.grid.names) else name
     array = on_domain(xr.DataArray(values.numpy(force=True), coords, (name, *coords)), prior.grid)
     return array if labels is None else array.assign_coords({name: np.asarray(labels)})
+
+
+def _places(functions: xr.DataArray) -> list[str]:
+    """The names of their coordinates, if they lie on `Points`."""
+    return json.loads(functions.attrs.get("grid_places", "[]"))
 
 
 def _in_order(functions: xr.DataArray, place: str) -> xr.DataArray:

@@ -34,8 +34,8 @@ DRAWS = 64
 # an archive on average. A small archive counts as FEW.
 BUDGET, WORK, FEW = 4000, 60_000, 40
 GLANCE = 8  # Proposals for each effective draw, in the first round of a run with a time budget.
-# Particles are slow to pass through a LONG piece, or a series that is gappy nearly throughout. Those
-# are sampled in windows, if a piece's gaps times its values are few enough.
+# Particles are slow to pass through a LONG piece, or a series that is gappy nearly throughout.
+# Those are sampled in windows, if a piece's gaps times its values are few enough.
 LONG, BRIEF, MAX_SLOPES = 48, 16, 2**24
 GROUP_VALUES, MAX_PIECE_VALUES = 2**15, 2**20  # Times the lags: in pieces run together, and in one.
 

@@ -209,6 +209,7 @@ def on_domain(
     attrs: dict[str, Any] = {"grid_axes": len(grid.shape)}
     if notes := notes_of(grid):
         attrs["grid_notes"] = json.dumps(notes)
+    names = list(map(str, functions.dims[-len(grid.shape) :]))
     if isinstance(grid, Points):
         names = []
         for name, own in zip(map(storable_name, grid.names), grid.coords, strict=True):
@@ -216,14 +217,16 @@ def on_domain(
             names.append(rename(name, own) if rename else name)
             functions = functions.assign_coords({names[-1]: (functions.dims[-1], own)})
         attrs["grid_places"] = json.dumps(names)
+    if names != list(grid.names):
+        attrs["grid_names"] = json.dumps(grid.names)
     return functions.assign_attrs(attrs)
 
 
 def domain_of(functions: xr.DataArray) -> Domain:
     attrs, dims = functions.attrs, functions.dims[-int(functions.attrs.get("grid_axes", 1)) :]
     names = json.loads(attrs["grid_places"]) if "grid_places" in attrs else list(map(str, dims))
-    notes = json.loads(attrs.get("grid_notes", "{}"))
-    return rebuilt([functions[name].values for name in names], names, **notes)
+    notes, own = (json.loads(attrs.get(key, "{}")) for key in ("grid_notes", "grid_names"))
+    return rebuilt([functions[name].values for name in names], own or names, **notes)
 
 
 def storable_name(name: Any) -> str:

@@ -149,7 +149,7 @@ def test_dry_values_are_drawn_tile_by_tile(monkeypatch):
     hidden = gp_draws(600, grid.points, 0.5)
     values = torch.tensor(hidden.clip(0))
     layout = values, grid, torch.ones(grid.size, dtype=torch.bool)
-    scores = warping.scores_of(warping.warp_for(*layout, torch.float32), *layout)
+    scores = warping.scores_of(warping.warp_for(*layout, torch.float32, 2), *layout)
     assert (scores[values == 0] <= 1e-6).all()
     neighbours = np.diag(np.corrcoef(scores.T), 6)  # Some lie in different tiles.
     np.testing.assert_allclose(neighbours, matern([0, 1 / 7], 0.5)[0, 1], atol=0.1)

@@ -1,0 +1,200 @@
+"""Every verb on a coast, on stations and on a ring."""
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+import xarray as xr
+from matplotlib.collections import PathCollection
+from pyro.infer import MCMC, NUTS
+
+import pyro_opflow as opflow
+from pyro_opflow import Averages, Grid, MaternGP, Points
+from pyro_opflow.domains import kernels
+from pyro_opflow.training import gating, levels, responding
+
+QUIET = {"seed": 0, "progress": False}
+SEA = np.add.outer(np.arange(4), np.arange(5)) > 1
+COAST = Grid.from_coords(np.arange(4.0), np.arange(5.0), names=["y", "x"], mask=SEA)
+NETWORK = pd.DataFrame(
+    np.random.default_rng(0).uniform([45, 175], [50, 185], (12, 2)),
+    pd.Index(list("LAKBJCIDHEGF"), name="station"),
+    ["lat", "lon"],
+)
+DOMAINS = {
+    "coast": (COAST, [[0.2, 1.7], [2.5, 3.5]]),
+    "stations": (Points(NETWORK, sphere=True), [[47.0, -179.0], [48.0, 178.0]]),
+    "ring": (Grid((12,), [(0, 11)], periods=[12]), [11.5, -3.2]),
+}
+
+
+def examples(grid, count=300):
+    """Calm and wild functions, as a labelled array that says no more than users' files do."""
+    generator = np.random.default_rng(count)
+    with torch.random.fork_rng():
+        torch.manual_seed(count)
+        values = MaternGP(grid, 3.0, 1.5).sample((count,)).numpy()
+    values = (values.T * generator.choice([0.7, 1.3], count)).T
+    array = xr.DataArray(values, grid.dims, ["day", *grid.dims])
+    if isinstance(grid, Points):
+        array = array.assign_coords({name: ("station", NETWORK[name].values) for name in NETWORK})
+    return array
+
+
+@pytest.fixture(scope="module", params=DOMAINS)
+def case(request):
+    grid, x = DOMAINS[request.param]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(kernels, "SMOOTHNESSES", (1.5,))
+        patch.setattr(gating, "COUNTS", (2,))
+        patch.setattr(levels, "MAX_STEPS", 50)
+        return opflow.fit(examples(grid), grid if any(grid.periods) else None, **QUIET), grid, x
+
+
+def test_the_data_bring_their_domain_and_it_is_saved(case, tmp_path):
+    prior, grid, x = case
+    assert prior.grid == grid and prior.event_shape == grid.shape
+    prior.save(tmp_path / "prior")
+    loaded, u = opflow.load(tmp_path / "prior"), prior.sample((3,))
+    assert loaded.grid == grid and str(loaded.grid.dims) == str(grid.dims)
+    assert torch.equal(loaded.log_prob(u), prior.log_prob(u))
+    assert torch.equal(loaded.residual(x).stddev, prior.residual(x).stddev)
+    through = dist.TransformedDistribution(prior.base_dist, prior.transforms)
+    torch.testing.assert_close(through.log_prob(u), prior.log_prob(u), rtol=1e-3, atol=1e-2)
+
+
+def test_a_regression_agrees_with_weighted_draws_and_is_plotted(case):
+    prior, grid, x = case
+    y, u = torch.tensor([0.8, -0.3]), prior.sample((20_000,))
+    errors = prior.residual(x).covariance_matrix + 0.4**2 * torch.eye(2)
+    weights = dist.MultivariateNormal(y, errors).log_prob(prior.at(u, x)).softmax(0)
+    result = opflow.regress(prior, x, y, noise=0.4, **QUIET)
+    mean = result.posterior["u"].mean(["chain", "draw"]).values
+    np.testing.assert_allclose(mean, torch.tensordot(weights, u, 1), atol=0.15)
+    assert np.isnan(mean).sum() == np.prod(grid.shape) - grid.size
+    ax = opflow.plot(result, truth=examples(grid, 1)[0]).axes[0]
+    assert isinstance(ax.collections[0], PathCollection) == isinstance(grid, Points)
+    assert grid.mask is None or ax.collections[0].levels == [0.5]
+
+
+def test_gaps_are_filled_whatever_the_order_of_the_data(case):
+    prior, grid, _ = case
+    data = examples(grid, 3)
+    gappy = data.where(np.arange(data[0].size).reshape(grid.shape) % 4 != 3)
+    mixed = gappy.isel({data.dims[-1]: slice(None, None, -1)})
+    filled = opflow.fill(prior, mixed, noise=0, **QUIET).sel(data.indexes)
+    assert (filled.isnull() == data.isnull()).all()
+    xr.testing.assert_equal(filled.where(gappy.notnull()), gappy)
+    result = opflow.impute(prior, gappy, noise=0, **QUIET)
+    draws = result.posterior["u"].values.reshape(-1, *data.shape)
+    assert not (abs(draws.mean(0) - filled) > 0.35 * draws.std(0) + 1e-4).any()
+    assert abs(filled - data).max() < 2 and opflow.plot(result, select={"function": 0})
+    evidence = opflow.log_evidence(prior, data, noise=0, **QUIET)
+    np.testing.assert_allclose(evidence, prior.log_prob(data), rtol=1e-4)
+
+
+def test_it_can_be_checked(case):
+    prior, grid, _ = case
+    found = opflow.check(prior, examples(grid, 8), readings=2, **QUIET)
+    assert found.coverage > 0.75 and found.ratio < 1.15 and found.plot()
+
+
+def test_it_moves_to_other_points(case):
+    prior, grid, x = case
+    places = np.r_[grid.points, np.reshape(x, (2, -1))]
+    ours, theirs = prior.on(Points(places)).sample((4000,)), prior.sample((4000,))
+    np.testing.assert_allclose(ours[:, :-2].T.cov(), grid.flatten(theirs).T.cov(), atol=0.15)
+    assert (ours[:, -2:] - prior.at(grid.unflatten(ours[:, :-2]), x)).std() < 0.5
+
+
+@pytest.mark.parametrize("name", ["coast", "stations"])
+def test_covariates_and_lags(name, untrained, monkeypatch):
+    grid, _ = DOMAINS[name]
+    forcing, values = examples(grid, 200), 0.3 * examples(grid, 201)[:200].values
+    for day in range(1, 200):
+        values[day] += 0.7 * values[day - 1] + forcing.values[day]
+    monkeypatch.setattr(responding, "MAX_STEPS", 25)
+    prior = opflow.fit(values, grid, covariates={"forcing": forcing}, lags=1, **QUIET)
+    series = prior.series(3, {"forcing": forcing[5:8]}, values[4:5])
+    draws = series.sample((200,))
+    assert series.log_prob(draws).isfinite().all()
+    assert np.nanstd(draws.mean(0).numpy() - values[5:8]) < 0.5 * np.nanstd(values)
+    gappy = values[:5].copy()
+    gappy[2, ..., -1] = np.nan
+    filled = opflow.fill(prior, gappy, covariates={"forcing": forcing[:5]}, noise=0, **QUIET)
+    np.testing.assert_allclose(filled, values[:5], atol=0.8)
+
+
+def test_stations_become_a_map_with_their_own_covariance(untrained):
+    grid = DOMAINS["stations"][0]
+    prior = opflow.fit(MaternGP(grid, 3.0, 1.5).sample((3000,)), grid, **QUIET)
+    chart = prior.on(Grid((6, 8), [(45, 50), (175, 185)]))
+    assert chart.grid.sphere and chart.grid.names == ("lat", "lon")
+    truth = MaternGP(chart.grid, 3.0, 1.5).correlation(chart.grid.points)
+    np.testing.assert_allclose(chart.sample((4000,)).flatten(1).T.cov(), truth, atol=0.3)
+
+
+def test_a_finer_grid_keeps_the_coast(untrained):
+    prior = opflow.fit(examples(COAST), **QUIET)
+    finer = prior.on(Grid((7, 9), [(0, 3), (0, 4)]))
+    assert (finer.sample()[::2, ::2].isfinite().numpy() == SEA).all()
+    with pytest.raises(ValueError, match="masked cell"):
+        prior.on(Points([[0, 0], [3, 3]]))
+
+
+def test_land_takes_no_reading_unless_the_mask_is_given(untrained):
+    data = examples(COAST)
+    prior = opflow.fit(data, **QUIET)
+    for call in (
+        lambda: opflow.regress(prior, [[0, 0]], [1.0], noise=0.1),
+        lambda: opflow.impute(prior, data[:2].fillna(0)),
+    ):
+        with pytest.raises(ValueError, match="masked cell"):
+            call()
+    with pytest.warns(UserWarning, match="follows the neighbours"):
+        whole = opflow.fit(data, COAST.replace(mask=SEA | True), **QUIET)
+    assert whole.sample().isfinite().all()
+
+
+def test_longitudes_that_close_a_circle_have_no_seam(untrained):
+    grid = Grid.from_coords([-30, 0, 30], range(-180, 180, 60), names=["lat", "lon"], sphere=True)
+    assert opflow.fit(examples(grid), **QUIET).grid == grid
+
+
+def test_a_long_table_names_its_stations(untrained):
+    grid = DOMAINS["stations"][0]
+    data = examples(grid)
+    wide, long = data.to_pandas().iloc[:, ::-1], data.to_series()
+    priors = [opflow.fit(own, grid, **QUIET) for own in (data.values, wide, long)]
+    assert len({float(own.log_prob(data[0])) for own in priors}) == 1
+    with pytest.raises(ValueError, match="not those of the points"):
+        opflow.fit(wide.rename(columns={"A": "Z"}), grid)
+
+
+def test_a_model_on_a_coast_with_averages_has_the_exact_posterior():
+    def model():
+        scale = pyro.sample("scale", dist.LogNormal(0.0, 1e-3))
+        gp = MaternGP(COAST, 3.0 * scale, 1.5)
+        u = pyro.sample("u", gp)
+        pyro.deterministic("double", 2 * u)
+        pyro.sample("y", dist.Normal(gp.at(u, areas), 0.2).to_event(1), obs=y)
+
+    areas, y = Averages([[0, 0], [1, 2]], [[2, 3], [3, 4]]), torch.tensor([1.0, -0.5])
+    gp = MaternGP(COAST, 3.0, 1.5)
+    design, covariance = gp.at(COAST.unflatten(torch.eye(17)), areas), gp.correlation(COAST.points)
+    cross = covariance.float() @ design
+    truth = COAST.unflatten(cross @ torch.linalg.solve(design.T @ cross + 0.04 * torch.eye(2), y))
+    mean = opflow.sample(model, **QUIET).posterior.mean(["chain", "draw"])
+    np.testing.assert_allclose(mean["u"], truth, atol=0.12)
+    np.testing.assert_allclose(mean["double"], 2 * mean["u"], atol=1e-5)
+
+
+def test_pyros_own_sampler_leaves_the_land_alone():
+    def model():
+        pyro.sample("u", MaternGP(COAST, 1.0, 0.5))
+
+    mcmc = MCMC(NUTS(model, max_tree_depth=2), 3, 3, disable_progbar=True)
+    mcmc.run()
+    assert (mcmc.get_samples()["u"].isfinite().numpy() == SEA).all()
