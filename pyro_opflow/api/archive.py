@@ -86,9 +86,9 @@ def with_residual(detail: Detail, readings: Readings) -> Readings:
     return readings._replace(missed=missed_by_each(detail, readings.stencil))
 
 
-def drawn(prior: FunctionPrior, count: int, points: Tensor | slice = slice(None)) -> Tensor:
-    """Flat draws, at some of the `points`. Few are held whole at once."""
-    most = min(1024, 1 + BLOCK_VALUES // prior.grid.size)
+def drawn(prior: FunctionPrior, count: int = 0, points: Tensor | slice = slice(None)) -> Tensor:
+    """Flat draws at some of the `points`, by default enough for their `moments`."""
+    count, most = count or MOMENT_DRAWS, min(1024, 1 + BLOCK_VALUES // prior.grid.size)
     counts = (min(most, count - done) for done in range(0, count, most))
     parts = (prior.grid.flatten(prior.pooled(own))[..., points] for own in counts)
     return torch.cat([own.flatten(1) for own in parts])

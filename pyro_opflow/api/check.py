@@ -10,7 +10,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pyro_opflow.api.archive import MOMENT_DRAWS, Archive, drawn, moments, with_residual
+from pyro_opflow.api.archive import Archive, drawn, moments, with_residual
 from pyro_opflow.api.fit import fit
 from pyro_opflow.api.plot import gallery
 from pyro_opflow.api.posteriors import DRAWS, Posteriors
@@ -127,7 +127,7 @@ def check(
         scores, examples = {}, drawn(overall, _example_count(prior))
         scores[PRIOR], converged = trial.of_prior(trial.archive)
         if observations.size <= MAX_DENSE:
-            mean, covariance = moments(drawn(overall, MOMENT_DRAWS))
+            mean, covariance = moments(drawn(overall))
             scores[GAUSSIAN] = trial.of_mixture(iter([(1.0, mean, covariance)]))
             tried = map(trial.of_mixture, mixtures(examples.double(), trial.scale))
             scores[MIXTURE] = min(tried, key=lambda own: float(own[:, 0].mean()))

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyro_opflow.api.archive import MOMENT_DRAWS, Archive, drawn, moments, with_residual
+from pyro_opflow.api.archive import Archive, drawn, moments, with_residual
 from pyro_opflow.api.regression import NOISE_LOG_SD, TYPICAL_NOISE, screen
 from pyro_opflow.api.surprise import DRAWS, Surprise, SurpriseWarning
 from pyro_opflow.data.observations import Observations
@@ -61,7 +61,7 @@ def _likeliest(archive: Archive) -> Tensor:
     """By the Gaussian with the prior's moments, which is consistent whatever the prior's shape."""
     prior, observations = archive.prior, archive.observations
     if observations.size <= MAX_DENSE:
-        draws, detail = drawn(archive.given, MOMENT_DRAWS), prior.detail
+        draws, detail = drawn(archive.given), prior.detail
     else:
         points = _patch(observations)
         observations, draws = observations.within(points), drawn(archive.given, PATCH_DRAWS, points)

@@ -34,6 +34,10 @@ ROUNDS, PILOT = 4, 8
 LENGTHS = 1, 1, 2, 4, 8, 32  # Of the windows, in the moves between two draws.
 WARM_UP, KEPT = 4, 12  # Draws of each walker.
 FREEDOM = 8
+RETRY, FEW = (
+    3,
+    16,
+)  # Times the length of a second run; and a count of functions that always gets one.
 RENEWED = 4, 40  # About how many gaps' worth of a window one move draws afresh.
 
 
@@ -58,24 +62,33 @@ class Windows:
     def __call__(
         self, pieces: list[list[int]], ess: float, draws: int
     ) -> Iterator[dict[int, Weighted]]:
-        """Each function's posterior: first the sketch's, in case time runs out."""
+        """Each function's posterior. If only a few pieces fall short, they come again."""
+        found = dict[int, Weighted]()
+        for found in self._run(pieces, ess, draws, 1):
+            yield found
+        failed = [own for own in pieces if any(not found[r].converged for r in own if r in found)]
+        if 0 < sum(map(len, failed)) <= max(sum(map(len, pieces)) / RETRY, FEW):
+            *_, found = self._run(failed, ess, draws, RETRY)
+            yield found
+
+    def _run(
+        self, pieces: list[list[int]], ess: float, draws: int, effort: int
+    ) -> Iterator[dict[int, Weighted]]:
+        """The sketch's draws come first, in case time runs out."""
         later = successors(self.earlier).tolist()
         rows = [row for own in pieces for row in (*own, later[own[-1]]) if row >= 0]
         self.rows = self.earlier.new_tensor(list(dict.fromkeys(rows)))
         self.turns, self.values = self.known[self.rows].isnan().nonzero().unbind(1)
         matrix, mean, precision = self._sketch()
-
-        def drawn(count: int) -> Tensor:
-            return mean + precision.colour(torch.randn_like(mean.expand(count, -1)))
-
-        yield self._found(drawn(CHAINS * draws).view(WALKERS, -1, len(mean)), None, draws)
-        x, path = drawn(WALKERS), []
+        x = mean + precision.colour(torch.randn_like(mean.expand(CHAINS * draws, -1)))
+        yield self._found(x.view(WALKERS, -1, len(mean)), None, draws)
+        x, path = x[:WALKERS], []
         density = self._terms(x)[0]
-        for _ in range(WARM_UP + KEPT):
+        for _ in range(effort * (WARM_UP + KEPT)):
             for length in LENGTHS:
                 x, density = self._move(x, density, matrix, mean, length)
             path.append(x.to(self.base))
-        yield self._found(torch.stack(path[WARM_UP:], 1), ess, draws)
+        yield self._found(torch.stack(path[effort * WARM_UP :], 1), ess, draws)
 
     def _move(
         self, x: Tensor, density: Tensor, matrix: Any, mean: Tensor, length: int

@@ -8,6 +8,7 @@ from examples import QUIET, assert_posterior, randomise, weighted
 from scipy.signal import lfilter
 
 import pyro_opflow as opflow
+from pyro_opflow.api import posteriors
 from pyro_opflow.data.sequence import Links
 from pyro_opflow.ppl.smoothing import pieces_of
 from pyro_opflow.training import responding
@@ -107,8 +108,9 @@ def test_forecasts_from_a_growing_series_stay_bounded():
     assert series.sample((20,)).abs().max() < 3 * growing.max()
 
 
-@pytest.mark.parametrize("noise", [0, 0.3])
-def test_impute_gives_the_joint_posterior(chain, noise):
+@pytest.mark.parametrize("noise, long", [(0, 48), (0.3, 48), (0, 0)])
+def test_impute_gives_the_joint_posterior(chain, noise, long, monkeypatch):
+    monkeypatch.setattr(posteriors, "LONG", long)
     table = days(7, 3)
     table[0, 0] = table[1, 2:] = table[2] = table[3, :1] = table[5, 1] = table[6, 1:] = np.nan
     table = table[: 4 if noise else 7]
@@ -128,7 +130,9 @@ def test_impute_gives_the_joint_posterior(chain, noise):
     assert_posterior(draws @ views.T, views @ mean, np.diag(views @ covariance @ views.T) ** 0.5)
 
 
-def test_impute_with_two_lags_and_a_bent_flow_agrees_with_weighted_draws(bent):
+@pytest.mark.parametrize("long", [48, 0], ids=["particles", "windows"])
+def test_impute_with_two_lags_and_a_bent_flow_agrees_with_weighted_draws(bent, long, monkeypatch):
+    monkeypatch.setattr(posteriors, "LONG", long)
     table, dose = days(5, 4), {"dose": [0.5, -1, 0, 1, 0]}
     table[0, 3] = table[2, 0] = np.nan
     axis = torch.linspace(-5, 5, 81).double()
