@@ -71,6 +71,8 @@ def plot(
     if len(axes) == 3 and not select.keys() & set(axes):
         select[axes[-1]] = functions.sizes[axes[-1]] // 2
     if select.keys() & set(axes):
+        if len(axes) == 1:
+            raise ValueError(f"select= leaves no function: {axes[0]!r} is its only dimension")
         axes, readings = [axis for axis in axes if axis not in select], {}
     functions, known = functions.isel(select), None if known is None else known.isel(select)
     chart = Map.of(functions, axes)

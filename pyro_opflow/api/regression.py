@@ -50,7 +50,7 @@ class Regression:
         grid, channels = prior.grid, prior.channels
         self.averaging = x.over(grid, prior.device) if isinstance(x, Averages) else None
         columns = [*self.averaging.stencil.places] if self.averaging else locate(grid, x)
-        values = read_values(x := points_of(x), y, channels, "y")[0].to(prior.device)
+        values = read_values(x := points_of(x, grid), y, channels, "y")[0].to(prior.device)
         shape = (prior.channel_count, len(columns[0]))
         if torch.atleast_2d(values).shape != shape:
             raise ValueError(

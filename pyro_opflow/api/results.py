@@ -207,7 +207,9 @@ def on_domain(
 ) -> xr.DataArray:
     """With the coordinates of any `Points`, and with what `domain_of` needs."""
     attrs: dict[str, Any] = {"grid_axes": len(grid.shape)}
-    if notes := notes_of(grid):
+    # The array itself shows any mask, and has the labels of any points.
+    implied = ["mask", *["aliases"] * isinstance(grid, Points)]
+    if notes := {key: own for key, own in notes_of(grid).items() if key not in implied}:
         attrs["grid_notes"] = json.dumps(notes)
     names = list(map(str, functions.dims[-len(grid.shape) :]))
     if isinstance(grid, Points):
@@ -226,6 +228,8 @@ def domain_of(functions: xr.DataArray) -> Domain:
     attrs, dims = functions.attrs, functions.dims[-int(functions.attrs.get("grid_axes", 1)) :]
     names = json.loads(attrs["grid_places"]) if "grid_places" in attrs else list(map(str, dims))
     notes, own = (json.loads(attrs.get(key, "{}")) for key in ("grid_notes", "grid_names"))
+    if "grid_places" in attrs:
+        notes["aliases"] = [[str(dims[0]), functions[dims[0]].values.tolist()]]
     return rebuilt([functions[name].values for name in names], own or names, **notes)
 
 

@@ -5,10 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 import torch
+import xarray as xr
 
 from pyro_opflow.data.gridded import on_grid
-from pyro_opflow.data.points import locate
+from pyro_opflow.data.matching import rows_for
+from pyro_opflow.data.points import locate, row_labels
 from pyro_opflow.domains.averaging import Averaging
 from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.interpolation import Stencil
@@ -38,6 +41,7 @@ class Averages:
     def over(self, grid: Domain, device: torch.device) -> Averaging:
         if self.weights is not None:
             weights = on_grid(self.weights, grid, None, "weights").detach().cpu().double()
+            weights = weights.nan_to_num(0, torch.inf, -torch.inf)  # Points that a table lacks.
             if (
                 weights.shape[-len(grid.shape) :] != grid.shape
                 or weights.ndim > len(grid.shape) + 1
@@ -47,6 +51,7 @@ class Averages:
                 )
             return Averaging.of_weights(grid, torch.atleast_2d(grid.flatten(weights)), device)
         low, high = (torch.stack(locate(grid, x), 1).cpu().double() for x in (self.low, self.high))
+        high = high[rows_for(row_labels(self.high), row_labels(self.low), "high", "low")]
         if low.shape != high.shape or not len(low):
             raise ValueError(f"Averages has {len(low)} low ends and {len(high)} high ones")
         if low.requires_grad or high.requires_grad:
@@ -65,6 +70,12 @@ def stencil_of(own: Stencil | Averaging) -> Stencil:
     return own.stencil if isinstance(own, Averaging) else own
 
 
-def points_of(x: Any) -> Any:
+def points_of(x: Any, grid: Domain) -> Any:
     """What has the labels of the readings' rows."""
-    return x.low if isinstance(x, Averages) else x
+    if not isinstance(x, Averages):
+        return x
+    if not isinstance(x.weights, pd.DataFrame | xr.DataArray) or x.weights.ndim == len(grid.shape):
+        return x.low
+    if isinstance(x.weights, xr.DataArray):
+        return x.weights.transpose(..., *grid.alias_names, missing_dims="ignore")
+    return x.weights

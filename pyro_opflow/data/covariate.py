@@ -18,9 +18,11 @@ from pyro_opflow.arrays import as_floats, tensors_in
 from pyro_opflow.data.labelled import Labelled, brief
 from pyro_opflow.data.matching import along
 from pyro_opflow.data.points import Times
+from pyro_opflow.data.stations import among, coordinates_of, has_places
 from pyro_opflow.domains.coordinates import DATE, ZONED, as_coordinates, kind_of
-from pyro_opflow.domains.domain import Domain
+from pyro_opflow.domains.domain import Domain, globe_among
 from pyro_opflow.domains.interpolation import is_mapped
+from pyro_opflow.domains.points import Points
 
 MAX_CATEGORIES, MAX_NUMBERS = 500, 2**18
 FAR = 0.5  # Of the examples' range: a value that lies further beyond it gets a warning.
@@ -35,6 +37,7 @@ class Covariate:
     :ivar shape: Of one function's value. `names` and `labels` are those of its dimensions.
     :ivar points: The grid's size for a function on the grid, and otherwise 1.
     :ivar mask: That grid's, flattened, if it has one.
+    :ivar places: Its stations' coordinates, if it came with any.
     :ivar loc: With `scale`, `low` and `high`, one for each channel or entry of a vector.
     """
 
@@ -45,6 +48,7 @@ class Covariate:
     labels: list[list[str] | None] = field(default_factory=list)
     points: int = 1
     mask: list[bool] | None = None
+    places: dict[str, list[float]] | None = None
     categories: list[str] = field(default_factory=list)
     zone: str | None = None
     loc: list[float] = field(default_factory=lambda: [0.0])
@@ -112,6 +116,7 @@ class Covariate:
             turns = [i for i, name in enumerate(found) if name not in grid.alias_names]
             turns += map(found.index, grid.alias_names)
             dims, shape = [dims[i] for i in turns], [shape[i] for i in turns]
+        places = None
         labels, points, mask = [dim.labels for dim in dims], 1, None
         if tuple(shape[-(count := len(grid.shape)) :]) == grid.shape:
             try:
@@ -121,6 +126,11 @@ class Covariate:
             for axis, order in enumerate(orders, -count):
                 if order is not None and (own := labels[axis]) is not None:
                     labels[axis] = own[order.argsort()]
+                if (
+                    isinstance(grid, Points)
+                    and (table := coordinates_of(dims[-1], grid)) is not None
+                ):
+                    places = table.iloc[order.argsort()].to_dict("list")  # type: ignore[union-attr]
                 points = grid.size
                 mask = None if grid.mask is None else grid.mask.ravel().tolist()
         return replace(
@@ -130,11 +140,16 @@ class Covariate:
             labels=[None if own is None else list(map(_spelled, own)) for own in labels],
             points=points,
             mask=mask,
+            places=places,
         )
 
     @property
     def width(self) -> int:
         return math.prod(self.shape) // len(self.mask or range(self.points)) * self.points
+
+    @property
+    def _stations(self) -> Points:
+        return Points(self.places, sphere=bool(globe_among(list(self.places or ()))))
 
     def read(self, values: Any) -> tuple[Tensor, pd.Index | None]:
         """``(..., width)``, with NaN where one is missing; and the labels of its rows, if any."""
@@ -166,7 +181,11 @@ class Covariate:
                 f"covariate {self.name!r} has shape {tuple(self.shape)} for each function, but "
                 f"the values have shape {tuple(numbers.shape)}"
             )
-        for dim, known in enumerate(self.labels, -count):
+        labels = list(self.labels)
+        if self.places and has_places(dims[-1], points := self._stations):
+            order = among(dims[-1]._replace(labels=None), points).argsort()  # type: ignore[union-attr]
+            numbers, labels[-1] = numbers[..., torch.from_numpy(order).to(numbers.device)], None
+        for dim, known in enumerate(labels, -count):
             if known and (own := dims[dim].labels) is not None:
                 own = pd.Index(list(map(_spelled, own)))
                 if set(own) != set(known) or own.has_duplicates:

@@ -42,7 +42,8 @@ class Labelled(NamedTuple):
             dims = {name: variable.dims for name, variable in data.data_vars.items()}
             if len(set(map(frozenset, dims.values()))) != 1:
                 raise ValueError(
-                    f"each variable is a channel, so all need the same dimensions; got {dims}"
+                    f"each variable is a channel, so all need the same dimensions; got {dims}. "
+                    "Make any others coordinates, with set_coords"
                 )
             data = data.to_dataarray("channel").transpose("channel", *next(iter(dims.values())))
         if isinstance(data, xr.DataArray):

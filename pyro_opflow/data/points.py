@@ -47,8 +47,7 @@ class Times:
 
     @property
     def seconds(self) -> Tensor:
-        unit = f"1{self.unit}" if isinstance(self.unit, str) and self.unit.isalpha() else self.unit
-        return as_floats(self.values, "Times").double() * seconds_of(unit, "the unit of Times")
+        return as_floats(self.values, "Times").double() * seconds_of(self.unit, "the unit of Times")
 
 
 def locate(grid: Domain, x: Any) -> list[Tensor]:
@@ -128,12 +127,16 @@ def _columns(grid: Domain, x: Any) -> list[Any]:
 
 def _stations(points: Points, x: Any) -> np.ndarray | None:
     """The positions of the points that `x` names by their labels, if it holds no coordinates."""
+    has_name = False
     if isinstance(x, pd.DataFrame | Mapping):
         names = [name for name in x if name in points.alias_names or len(list(x)) == 1]
-        x = x[names[0]] if names and not set(points.names) <= set(x) else None
+        has_places = set(points.names) <= set(x) or (points.sphere and globe_among(list(x)))
+        has_name = bool(names) and names[0] in points.alias_names
+        x = x[names[0]] if names and not has_places else None
     if x is None or isinstance(x, Tensor | pd.MultiIndex) or tensors_in(x) or np.ndim(x) != 1:
         return None
-    if points.ndim == 1 and not is_text(x):
+    is_real = np.asarray(x).dtype.kind == "f" != points.labels.dtype.kind
+    if not has_name and (is_real or (points.ndim == 1 and not is_text(x))):
         return None
     if (found := by_label(x, points)) is None:
         raise ValueError(

@@ -32,9 +32,11 @@ class Averaging(NamedTuple):
         widths = high - low
         for axis, turn in enumerate(grid.turns):
             if turn:
-                widths[:, axis] += turn * (widths[:, axis] < 0)
-        if (wrong := ~(widths >= 0).all(1)).any():
-            raise ValueError(f"average {int(wrong.nonzero()[0])} needs low <= high along each axis")
+                widths[:, axis] = (own := widths[:, axis]).where(own >= 0, own % turn)
+        if (wrong := ~((widths >= 0) & widths.isfinite()).all(1)).any():
+            raise ValueError(
+                f"average {int(wrong.nonzero()[0])} needs finite ends, with low <= high"
+            )
         box, sites = _sites(low, widths, grid.steps)
         kept = grid.covers(list(sites.T.contiguous()))
         box, sites, counts = box[kept], sites[kept], box[kept].bincount(minlength=len(low))

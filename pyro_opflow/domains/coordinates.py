@@ -81,6 +81,7 @@ def as_numbers(coordinates: pd.Index, origin: Any) -> np.ndarray:
 
 
 def seconds_of(duration: Any, what: str) -> float:
+    duration = f"1{duration}" if isinstance(duration, str) and duration.isalpha() else duration
     # Pandas would take a bare number for nanoseconds.
     spelled = isinstance(duration, str) and np.isnan(pd.to_numeric(duration, errors="coerce"))
     if not spelled and not isinstance(duration, timedelta | np.timedelta64):

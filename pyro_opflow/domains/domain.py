@@ -18,7 +18,7 @@ from pyro_opflow.domains.coordinates import DATE, DURATION, NUMBER, ZONED
 from pyro_opflow.domains.interpolation import Stencil, is_mapped, nearest
 
 TURN = 360.0
-LATITUDES, LONGITUDES = ("lat", "latitude"), ("lon", "long", "longitude")
+LATITUDES, LONGITUDES = ("lat", "latitude"), ("lon", "lng", "long", "longitude")
 
 
 class Frame(NamedTuple):
@@ -179,7 +179,11 @@ class Domain:
     @property
     def globe(self) -> tuple[int, ...]:
         """The axes of latitude and longitude, on a sphere."""
-        return (globe_among(self.names) or (0, 1)) if self.sphere else ()
+        if not self.sphere:
+            return ()
+        first, second = (name.lower() for name in self.names[:2])
+        is_reversed = first in (*LONGITUDES, "x") or second in LATITUDES
+        return globe_among(self.names) or ((1, 0) if is_reversed else (0, 1))
 
     @property
     def turns(self) -> list[float | None]:

@@ -95,7 +95,8 @@ class Grid(Domain):
         )
         self.sphere = bool(sphere)
         self._check_globe()
-        self.periods, self.mask = self._periods(periods), None if mask is None else self._mask(mask)
+        self.periods = self._periods(periods)
+        self.mask = None if mask is None else self._mask(mask)
 
     def replace(self, **changes: Any) -> Grid:
         """With other `names`, `periods`, `mask` or `sphere`."""
@@ -205,6 +206,8 @@ class Grid(Domain):
         return Stencil(corners, weights, torch.stack(places))
 
     def _periods(self, periods: Any) -> tuple[float | None, ...]:
+        if isinstance(periods, pd.Series) and not isinstance(periods.index, pd.RangeIndex):
+            periods = periods.dropna().to_dict()
         if isinstance(periods, Mapping) and set(periods) <= set(self.names):
             periods = list(map(periods.get, self.names))
         if periods is None or (self.ndim == 1 and not np.ndim(periods)):
@@ -239,10 +242,16 @@ class Grid(Domain):
 
     def _mask(self, mask: Any) -> np.ndarray:
         if isinstance(mask, pd.DataFrame):
-            mask = xr.DataArray(mask)
-        if isinstance(mask, xr.DataArray) and set(mask.dims) == set(self.names):
-            labels = {name: own for name, own in self.dims.items() if name in mask.indexes}
-            mask = mask.transpose(*self.names).sel(labels, method="nearest")
+            counts = [own.equals(pd.RangeIndex(len(own))) for own in mask.axes]
+            mask = mask.to_numpy() if all(counts) else xr.DataArray(mask)
+        if isinstance(mask, xr.DataArray) and mask.ndim == self.ndim:
+            if set(mask.dims) == set(self.names):
+                mask = mask.transpose(*self.names)
+            elif globe_among(mask.dims) == globe_among(self.names)[::-1] and self.ndim == 2:
+                mask = mask.T if globe_among(mask.dims) else mask
+            for axis, dim in enumerate(mask.dims):
+                if dim in mask.indexes:
+                    mask = mask.isel({dim: self._among(mask.indexes[dim], axis)})
         cells = as_floats(mask, "mask").numpy(force=True)
         if cells.shape != self.shape:
             raise ValueError(f"mask must have the grid's shape, {self.shape}, not {cells.shape}")
@@ -252,6 +261,22 @@ class Grid(Domain):
                 "elsewhere"
             )
         return cells.astype(bool)
+
+    def _among(self, labels: pd.Index, axis: int) -> np.ndarray:
+        """The position of each of an axis's points among a mask's labels."""
+        own, theirs = self.axes[axis].numpy(), as_coordinates(labels)
+        if kind_of(theirs) == self.kinds[axis]:
+            theirs, slack = as_numbers(theirs, self.index(axis)[0]), 0.01 * abs(np.diff(own)).min()
+            if turn := self.turns[axis]:
+                theirs = (theirs - own.min() + slack) % turn + own.min() - slack
+            order = theirs.argsort()
+            found = order[np.searchsorted(theirs[order], own - slack).clip(max=len(order) - 1)]
+            if (abs(theirs[found] - own) <= slack).all():
+                return found
+        raise ValueError(
+            f"the mask's labels lack points of axis {self.names[axis]!r}. To go by position, pass "
+            "bare values"
+        )
 
     def __repr__(self) -> str:
         axes = zip(self.names, map(pd.Index, self.coords), self.periods, strict=True)

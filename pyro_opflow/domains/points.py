@@ -50,7 +50,7 @@ class Points(Domain):
         self.zoned, self.periods = (False,) * self.ndim, (None,) * self.ndim
         self.sphere, labels = bool(sphere), table.index
         has_labels = labels.name is not None or not labels.equals(pd.RangeIndex(len(labels)))
-        self.aliases = (labels if has_labels else None,)
+        self.aliases = (decoded(labels) if has_labels else None,)
         self._check()
 
     @property
@@ -129,6 +129,12 @@ class Points(Domain):
 
     def __repr__(self) -> str:
         return f"Points({self.size} in {', '.join(self.names)}{', on the sphere' * self.sphere})"
+
+
+def decoded(labels: pd.Index) -> pd.Index:
+    """With text in place of the bytes that netCDF files hold."""
+    labels = labels.to_flat_index()
+    return labels.map(bytes.decode) if labels.inferred_type == "bytes" else labels
 
 
 def _table(coords: Any) -> pd.DataFrame:

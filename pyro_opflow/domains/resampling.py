@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.arrays import DomainError
-from pyro_opflow.domains.domain import Domain, check_domain, rounded
+from pyro_opflow.domains.domain import Domain, check_domain, globe_among, rounded
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.points import Points
 from pyro_opflow.domains.sizes import check_size
@@ -38,6 +38,8 @@ class Resampling:
 
 def _check_axes(old: Domain, new: Domain) -> None:
     swapped = new.names != old.names and set(new.names) == set(old.names)
+    globes = [own.globe or globe_among(own.names) for own in (old, new)]
+    swapped |= all(globes) and globes[0] != globes[1] and new.is_named
     suits = [c.dtype for c in new.coords] == [c.dtype for c in old.coords] and not swapped
     if isinstance(old, Grid) and isinstance(new, Grid):
         pairs = zip(new.coords, old.coords, old.periods, strict=True)
@@ -65,7 +67,8 @@ def _like(old: Domain, new: Domain) -> Domain:
         # An axis that stays as it is keeps the examples' names for its points.
         pairs = zip(old.aliases, new.coords, old.coords, strict=True)
         new = new.aliased([own if np.array_equal(a, b) else None for own, a, b in pairs])
-        changes |= {} if any(new.periods) else {"periods": old.stated(old.periods)}
+        periods = [None if axis in old.globe else own for axis, own in enumerate(old.periods)]
+        changes |= {} if any(new.periods) else {"periods": old.stated(periods)}
     if old.mask is not None and new.mask is None:
         changes["mask"] = old.covers(list(_places(old, new).T.contiguous())).view(new.shape)
     return new.replace(**changes)

@@ -154,7 +154,7 @@ class FunctionPrior:
             if flat.ndim < -plate:
                 raise ValueError("index= needs a plate of functions, but u is a single one")
             index = _as_index(
-                index, points_of(x), stencil.corners.shape[1], flat.shape[plate], check
+                index, points_of(x, self.grid), stencil.corners.shape[1], flat.shape[plate], check
             )
             stencil = stencil.shifted(send(index, flat.device) * self.grid.size)
             flat = flat.movedim(plate, -2).flatten(-2)

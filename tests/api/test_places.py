@@ -160,7 +160,9 @@ def test_land_takes_no_reading_unless_the_mask_is_given(untrained):
 
 def test_longitudes_that_close_a_circle_have_no_seam(untrained):
     grid = Grid.from_coords([-30, 0, 30], range(-180, 180, 60), names=["lat", "lon"], sphere=True)
-    assert opflow.fit(examples(grid), **QUIET).grid == grid
+    prior = opflow.fit(examples(grid), **QUIET)
+    assert prior.grid == grid
+    assert not any(prior.on(Grid.from_coords([-30, 30], [0, 30, 60])).grid.periods)
 
 
 def test_a_long_table_names_its_stations(untrained):
@@ -171,6 +173,26 @@ def test_a_long_table_names_its_stations(untrained):
     assert len({float(own.log_prob(data[0])) for own in priors}) == 1
     with pytest.raises(ValueError, match="not those of the points"):
         opflow.fit(wide.rename(columns={"A": "Z"}), grid)
+
+
+def test_coordinates_outrank_the_numbers_of_stations(untrained):
+    data = examples(DOMAINS["stations"][0], 60).assign_coords(station=range(12))
+    forcing = data + 0.1 * np.random.randn(*data.shape)
+    prior = opflow.fit(data, covariates={"f": forcing}, **QUIET)
+    turned, other = (own[0, ::-1].assign_coords(station=range(12)) for own in (data, forcing))
+    assert prior.given(f=other).log_prob(turned) == prior.given(f=forcing[0]).log_prob(data[0])
+    with pytest.raises(ValueError, match="coordinates along 'station' are not those"):
+        prior.given(f=other).log_prob(turned.assign_coords(lat=turned.lat + 0.1))
+    with pytest.raises(ValueError, match="in the same order"):
+        prior.on(Points(NETWORK[["lon", "lat"]].set_axis(["longitude", "latitude"], axis=1)))
+
+
+def test_an_axis_with_places_beside_it_stays_an_axis(untrained):
+    data = examples(DOMAINS["stations"][0], 60)
+    transect = data.assign_coords(station=np.arange(12.0))
+    profile = data.assign_coords(lat=0 * data.lat, lon=0 * data.lon).drop_vars("station")
+    for own in transect, profile:
+        assert isinstance(opflow.fit(own, **QUIET).grid, Grid)
 
 
 def test_a_model_on_a_coast_with_averages_has_the_exact_posterior():

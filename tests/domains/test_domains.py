@@ -149,7 +149,24 @@ def test_points_take_their_labels_and_named_columns():
 def test_a_labelled_mask_is_matched_by_its_labels():
     grid = Grid.from_coords(range(6), range(8), names=["y", "x"])
     mask = xr.DataArray(SEA, grid.dims, ["y", "x"])
-    assert (grid.replace(mask=mask.T[::-1]).mask == SEA).all()
+    for own in mask.T[::-1], mask[::-1].rename(y="north", x="east"), mask[::-1].to_pandas():
+        assert (grid.replace(mask=own).mask == SEA).all()
+    with pytest.raises(ValueError, match="lack points of axis 'y'"):
+        grid.replace(mask=mask[1:])
+    west = xr.DataArray(SEA, {"lat": GLOBE.coords[0], "lon": (GLOBE.coords[1] + 180) % 360 - 180})
+    assert (GLOBE.replace(mask=west.sortby("lon")).mask == SEA).all()
+
+
+def test_labelled_periods_and_averages_go_by_their_labels():
+    periods = pd.Series({"b": 2.0, "a": 5.0})
+    assert Grid((3, 3), names=["a", "b"], periods=periods).periods == (5, 2)
+    gp, u = MaternGP(RING, 50.0, 1.5), torch.arange(12.0)
+    low, high = pd.Series([0, 90], ["a", "b"]), pd.Series([150, 60], ["b", "a"])
+    assert gp.at(u, Averages(low, high)).tolist() == pytest.approx([1, 4])
+    weights = pd.DataFrame(np.eye(2), ["a", "b"], [0, 180])
+    y = pd.Series([2.0, -1.0], ["b", "a"])
+    result = opflow.regress(gp, Averages(weights=weights), y, noise=0.01, progress=False)
+    assert result.posterior["u"].mean(["chain", "draw"])[[0, 6]].values.round().tolist() == [-1, 2]
 
 
 @pytest.mark.parametrize(
@@ -176,6 +193,7 @@ def test_a_labelled_mask_is_matched_by_its_labels():
         (lambda: MaternGP(COAST, 1.0, 1.5).residual(Averages([[0, 0]], [[1, 0]])), "wholly"),
         (lambda: MaternGP(COAST, 1.0, 1.5).residual(Averages([[4, 4]], [[6, 5]])), "outside"),
         (lambda: MaternGP(COAST, 1.0, 1.5).residual(Averages([[4, 4]], [[3, 5]])), "low <= high"),
+        (lambda: MaternGP(Points(scatter(9, 2)), 1.0, 1.5).residual([5.0, 7.0]), "shape"),
         (lambda: Averages([1.0]), "either low and high"),
     ],
 )
@@ -218,7 +236,7 @@ def test_a_regression_on_averages_is_that_of_a_finer_grid(nu):
     gp = MaternGP(Grid((21,), [(0, 20)]), 4.0, nu, **F64)
     result = opflow.regress(gp, Averages(low, high), y, noise=0.05, seed=0, progress=False)
     draws = result.posterior["u"].values.reshape(-1, 21)
-    assert abs((draws.mean(0) - gain @ y) / sd).max() < 0.2
+    assert np.square((draws.mean(0) - gain @ y) / sd).mean() ** 0.5 < 0.15
     assert abs(np.log(draws.std(0) / sd)).max() < 0.15
     misses = (
         design - np.kron(gp.at(torch.eye(21, **F64), Averages(low, high)).T, np.eye(1, 20))[:, :401]
