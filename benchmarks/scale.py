@@ -1,6 +1,6 @@
 """Large grids, and how the cost of a step grows.
 
-python benchmarks/scale.py [field] [curve] [volume] [growth]
+python benchmarks/scale.py [field] [curve] [volume] [growth] [scattered]
 """
 
 import time
@@ -21,7 +21,7 @@ from pyro_opflow.training import levels
 def functions(grid, count, nu=1.5):
     """Matérn functions whose amplitudes span a factor of five, so that every level must learn."""
     process = opflow.MaternGP(grid, 0.2, nu, device=DEVICE)
-    amplitudes = (0.4 * torch.randn(count, *[1] * grid.ndim, device=DEVICE)).exp()
+    amplitudes = (0.4 * torch.randn(count, *[1] * len(grid.shape), device=DEVICE)).exp()
     return amplitudes * torch.cat([process.sample((100,)) for _ in range(0, count, 100)])[:count]
 
 
@@ -67,16 +67,14 @@ def cost(step):
     return np.array([1000 * min(times), allocated / 1e6])
 
 
-def step_costs(shape, examples, readings):
+def step_costs(grid, examples, readings):
     """Of a training step on every level, and of a gradient of 32 walkers."""
-    grid, costs = opflow.Grid(shape), {"training": 0}
+    costs = {"training": 0}
 
     def measure(course, level, *_):
-        coupling, objective = course._coupling(level), course._objective(level, 1, None)
-        costs["training"] += cost(
-            lambda: objective.loss(coupling, *objective.batches(1)).backward()
-        )
-        return coupling, 0
+        network, objective = course._network(level), course._objective(level, 1, None)
+        costs["training"] += cost(lambda: objective.loss(network, *objective.batches(1)).backward())
+        return course._joined(level, network), 1
 
     learn, levels.Levels.learn = levels.Levels.learn, measure
     try:
@@ -93,12 +91,21 @@ def step_costs(shape, examples, readings):
 
 
 def growth():
-    base = step_costs((64, 64), 200, 20_000)
+    square = opflow.Grid((64, 64))
     larger = {
-        "points": ((202, 203), 200, 20_000),
-        "examples": ((64, 64), 2000, 20_000),
-        "readings": ((64, 64), 200, 200_000),
+        "points": (opflow.Grid((202, 203)), 200, 20_000),
+        "examples": (square, 2000, 20_000),
+        "readings": (square, 200, 200_000),
     }
+    compare(step_costs(square, 200, 20_000), larger)
+
+
+def scattered():
+    few, many = (opflow.Points(torch.rand(count, 2).double()) for count in (4096, 40_960))
+    compare(step_costs(few, 200, 2000), {"points": (many, 200, 2000)})
+
+
+def compare(base, larger):
     for name, (milliseconds, megabytes) in base.items():
         print(f"a {name} step: {milliseconds:.0f} ms, {megabytes:.0f} MB")
     for what, sizes in larger.items():
@@ -108,4 +115,4 @@ def growth():
 
 
 if __name__ == "__main__":
-    main(field, curve, volume, growth)
+    main(field, curve, volume, growth, scattered)

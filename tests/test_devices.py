@@ -109,7 +109,7 @@ def test_the_stand_in_allows_what_cuda_does(device):
 
 
 def test_a_tensor_that_the_library_misplaces_is_caught(gp, monkeypatch):
-    monkeypatch.setattr("pyro_opflow.domains.interpolation.send", lambda tensor, _: tensor)
+    monkeypatch.setattr("pyro_opflow.domains.grid.send", lambda tensor, _: tensor)
     with pytest.raises(Misplaced):
         opflow.regress(gp, X, Y, **BRIEF)
 
@@ -202,6 +202,34 @@ def test_a_field_with_channels(device):
     prior = opflow.fit(TensorDataset(process.sample((60,))), grid, **QUIET)
     y = torch.stack([Y, Y.where(Y > 0, torch.nan)])
     pyplot.close(opflow.plot(opflow.regress(prior, torch.rand(3, 2), y, noise=1.0, **BRIEF)))
+
+
+@pytest.mark.parametrize("kind", ["coast", "stations"])
+def test_other_domains(device, kind, untrained):
+    grid = opflow.Grid((2, 3), periods=[None, 1.5], mask=[[0, 1, 1], [1, 1, 1]])
+    grid = grid if kind == "coast" else opflow.Points(grid.points, sphere=True)
+    data = opflow.MaternGP(grid, 0.5, 1.5, device=device).sample((60,))
+    prior, x = opflow.fit(data, grid, **QUIET), np.array([[0.8, 0.3], [0.9, 0.7]])
+    for own in x, opflow.Averages(x, x + 0.1):
+        opflow.regress(prior, own, Y[:2], noise=NOISE, **BRIEF)
+    gappy = data[:2].masked_fill(data[:2] > 0.5, torch.nan)
+    assert (opflow.fill(prior, gappy, **QUIET).isnan() == data[:2].isnan()).all()
+    assert prior.on(opflow.Points(x)).sample().device == device
+
+
+def test_sparse_solvers(device, monkeypatch):
+    make_sparse(monkeypatch, 4)
+    for name in "ppl.problems.MANY", "ppl.problems.DENSE_HEAD", "api.posteriors.LONG":
+        monkeypatch.setattr(f"pyro_opflow.{name}", 0)
+    for name in "gaps.MAX_DENSE", "sparse_gaps.HEAD", "sparse_gaps.PARTS":
+        monkeypatch.setattr(f"pyro_opflow.training.{name}", 3)
+    monkeypatch.setattr("pyro_opflow.ppl.windows.LENGTHS", [2])
+    monkeypatch.setattr("pyro_opflow.ppl.windows.RETRY", 1)
+    data = there(gp_draws(60, HOURS.coords[0], 4.0))
+    data = data.where(torch.rand_like(data) < 0.9, torch.nan)
+    prior = opflow.fit(data, HOURS, lags=1, **QUIET)
+    assert np.isfinite(opflow.log_evidence(prior, data[:3], noise=0, **QUIET)).all()
+    assert opflow.fill(prior, data[:3], noise=0, **QUIET).isfinite().all()
 
 
 def test_regress_on_a_sparse_process(device, monkeypatch):
