@@ -4,6 +4,7 @@ import matplotlib
 import pyro
 import pytest
 from examples import HOURS, regimes
+from filelock import FileLock
 
 import pyro_opflow as opflow
 from pyro_opflow.domains import kernels
@@ -51,12 +52,16 @@ def untrained(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def learned():
+def learned(tmp_path_factory, worker_id):
     """A small prior that is far from Gaussian. It has no gates, so that it is quick to sample."""
-    with pytest.MonkeyPatch.context() as patch:
+    folder = tmp_path_factory.getbasetemp()
+    path = (folder if worker_id == "master" else folder.parent) / "learned.prior"
+    with FileLock(f"{path}.lock"), pytest.MonkeyPatch.context() as patch:
         patch.setattr(Gating, "best", lambda *_: None)
         patch.setattr(levels, "MAX_STEPS", 300)
-        return opflow.fit(regimes(1500), HOURS, seed=0, progress=False)
+        if not path.exists():  # One worker learns it for all.
+            opflow.fit(regimes(1500), HOURS, seed=0, progress=False).save(path)
+    return opflow.load(path)
 
 
 @pytest.fixture(scope="session")

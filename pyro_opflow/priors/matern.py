@@ -48,6 +48,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     :param channels: The number or the names of independent channels.
     :param device: By default that of the parameters.
 
+    >>> from pyro_opflow import Grid
     >>> MaternGP(Grid((8, 6)), lengthscale=0.3, nu=1.5).sample((5,)).shape
     torch.Size([5, 8, 6])
     """

@@ -105,8 +105,9 @@ def is_skewed(channel: Tensor, least: float) -> bool:
     some = channel[:: max(1, len(channel) // 2000)].double()
     if not some.numel() or skew(some) < least:
         return False
-    ranks = torch.searchsorted(some.flatten().sort().values, some.contiguous())
-    return skew(ndtri((ranks + 0.5) / some.numel()).double()) < skew(some) / 3
+    ordered, some = some.flatten().sort().values, some.contiguous()
+    ranks = torch.searchsorted(ordered, some) + torch.searchsorted(ordered, some, right=True)
+    return skew(ndtri(ranks.double() / (2 * some.numel()))) < skew(some) / 3
 
 
 def _fitted(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -112,7 +112,8 @@ def test_a_bent_flow_has_its_own_density_under_the_sparse_map(monkeypatch):
 
 
 @pytest.mark.parametrize("given, sd", [(0, 0), (0.2, 0.2), (None, 0.2)])
-def test_cloudy_examples_give_the_covariance_of_clear_ones(untrained, given, sd):
+def test_cloudy_examples_give_the_covariance_of_clear_ones(untrained, monkeypatch, given, sd):
+    monkeypatch.setattr(sparse_gaps, "PARTS", 2)
     clear = process().sample((400,))
     prior = opflow.fit(cloudy(clear + sd * torch.randn_like(clear)), GRID, noise=given, **QUIET)
     ours, truth = covariance_of(prior), np.cov(clear.flatten(1).T)

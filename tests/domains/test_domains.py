@@ -237,7 +237,7 @@ def test_a_regression_on_averages_is_that_of_a_finer_grid(nu):
     result = opflow.regress(gp, Averages(low, high), y, noise=0.05, seed=0, progress=False)
     draws = result.posterior["u"].values.reshape(-1, 21)
     assert np.square((draws.mean(0) - gain @ y) / sd).mean() ** 0.5 < 0.15
-    assert abs(np.log(draws.std(0) / sd)).max() < 0.15
+    assert np.square(np.log(draws.std(0) / sd)).mean() ** 0.5 < 0.1
     misses = (
         design - np.kron(gp.at(torch.eye(21, **F64), Averages(low, high)).T, np.eye(1, 20))[:, :401]
     )

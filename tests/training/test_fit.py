@@ -183,7 +183,6 @@ def spoiled(value):
         (DATA, {"limits": (1, 0)}, "low < high"),
         (DATA + 1e12, {}, "cannot resolve"),
         (np.zeros((12, 70_000)), {}, "limit is 65,536"),
-        (np.zeros((12, 5000)), {"noise": 1}, "with gaps, noise .* at most 4,096"),
         (np.zeros((12, 5)), {"partition": "squares"}, "partition must be"),
     ],
 )

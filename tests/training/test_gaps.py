@@ -113,8 +113,8 @@ def test_a_long_table_brings_times_and_channels():
     )
 
 
-def test_cells_that_are_always_missing_follow_their_neighbours():
-    grid = opflow.Grid((6, 5))
+def test_cells_that_are_always_missing_follow_their_neighbours_if_the_mask_keeps_them():
+    grid = opflow.Grid((6, 5), mask=np.ones((6, 5), bool))
     data = 280 + gp_draws(300, grid.points.numpy(), 0.7).reshape(-1, 6, 5)
     data[:, :2, :2] = np.nan
     with pytest.warns(
