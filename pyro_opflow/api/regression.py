@@ -28,6 +28,7 @@ from pyro_opflow.data.readings import (
 )
 from pyro_opflow.data.screening import check_finite, check_reach
 from pyro_opflow.domains.coordinates import NUMBER
+from pyro_opflow.domains.interpolation import Stencil
 from pyro_opflow.domains.sizes import check_dense
 from pyro_opflow.priors.base import FunctionPrior, check_single
 from pyro_opflow.priors.errors import CorrelatedNormal, Errors, IndependentNormal
@@ -66,13 +67,16 @@ class Regression:
         stencil = self.averaging.stencil if self.averaging else stencil_for(grid, columns, values)
         self.readings, self.channel, self.column = listed(grid, stencil, values)
         self.points = torch.stack([own.double() for own in columns], 1).detach().to(prior.device)
-        stencil = self.readings.stencil
-        self.stencil = stencil._replace(weights=stencil.weights.to(prior.dtype))
         self.y, self.noise = self.readings.values.to(prior.dtype), None
         if noise is not None:
             self.noise = read_noise(x, noise, ~values.isnan(), channels, rows).to(self.y)
-        correlated = correlation is not None or stencil.off_grid.any()
+        is_between = bool(self.readings.stencil.off_grid.any())
+        correlated = correlation is not None or is_between
         self.detail: Any = prior.detail if correlated or noise is None else None
+        if is_between and not (grid.is_box or self.averaging):
+            self.readings = self.readings._replace(stencil=self._kriged(stencil))
+        stencil = self.readings.stencil
+        self.stencil = stencil._replace(weights=stencil.weights.to(prior.dtype))
         self.noise_prior: Any = self._noise_prior() if noise is None else None
         self.errors = self._errors(self._correlation(correlation, rows)) if correlated else None
 
@@ -120,6 +124,17 @@ class Regression:
         if self.prior.channels:
             columns["at_channel"] = np.array(self.prior.channels)[self.channel.numpy(force=True)]
         return xr.Dataset({name: ("reading", column) for name, column in columns.items()})
+
+    def _kriged(self, stencil: Stencil) -> Stencil:
+        size, numbers = self.prior.grid.size, range(self.prior.channel_count)
+        parts = [
+            self.detail.kriged(own, stencil.take(self.column[self.channel == own])).shifted(
+                own * size
+            )
+            for own in numbers
+            if (self.channel == own).any()
+        ]
+        return Stencil(*(torch.cat(own, 1) for own in zip(*parts, strict=True)))
 
     def _noise_prior(self) -> Any:
         loc = (TYPICAL_NOISE * self.detail.sd).log().to(self.y)

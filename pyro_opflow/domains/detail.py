@@ -10,10 +10,11 @@ from torch import Tensor
 
 from pyro_opflow.domains.averaging import Averaging
 from pyro_opflow.domains.domain import Domain
-from pyro_opflow.domains.interpolation import Stencil, scattered
+from pyro_opflow.domains.interpolation import Stencil, nearest, scattered
 from pyro_opflow.domains.kernels import Kernel, matern
 
 NUGGET_REACH = 0.5  # Cells.
+KRIGED_PER_AXIS = 6
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,24 @@ class Detail:
         nugget = kernel.nugget.to(points)
         return (correlation + nugget * matern(points, reach, 2.5, others)) / (1 + nugget)
 
+    def kriged(self, channel: int, stencil: Stencil) -> Stencil:
+        """For the same places, with the weights that miss least. Some may be negative.
+
+        What they miss is all but independent of the values at the points, as samplers assume.
+        """
+        grid, places = self.grid, self.grid.unit(stencil.places.T)
+        points, spacing = grid.unit_points.to(places), grid.spacing.to(places)
+        count = min(KRIGED_PER_AXIS * grid.ndim, grid.size)
+        near = nearest(points / spacing, places / spacing, count)
+        matrix = self.correlation(channel, points[near]) + 1e-9 * torch.eye(count).to(places)
+        own = self.correlation(channel, points[near], places[:, None])
+        plain, level = torch.linalg.solve(matrix, torch.cat([own, 0 * own + 1], -1)).permute(
+            2, 1, 0
+        )
+        weights = plain + level * (1 - plain.sum(0)) / level.sum(0)
+        on_point = (stencil.nearest == near.T).to(weights)
+        return Stencil(near.T, weights.where(stencil.off_grid, on_point), stencil.places)
+
     def missed(self, channel: int, stencil: Stencil | Averaging) -> Tensor:
         """The covariance, ``(..., m, m)``, of what a ``(corner, ..., m)`` stencil misses."""
         gains: Tensor | int = 1
@@ -58,7 +77,8 @@ class Detail:
             stencil, gains = self._stand_in(channel, stencil)
         corners, weights, _ = stencil
         scales = self.scale.to(weights)[..., channel, :][..., corners.movedim(0, -1)]
-        scale = gains * (scales * weights.movedim(0, -1)).sum(-1)
+        shares = weights.abs() / weights.abs().sum(0).clamp(min=1)
+        scale = gains * (scales * shares.movedim(0, -1)).sum(-1)
         return scale[..., None] * self._unit_missed(channel, stencil) * scale[..., None, :]
 
     def _unit_missed(self, channel: int, stencil: Stencil) -> Tensor:

@@ -41,7 +41,7 @@ class Stencil(NamedTuple):
     @property
     def off_grid(self) -> Tensor:
         """Which readings lie between grid points."""
-        return (self.weights.amax(0) < 1 - ON_GRID) & self.weights.any(0)
+        return ((self.weights.amax(0) - 1).abs() > ON_GRID) & self.weights.any(0)
 
     def take(self, readings: Tensor) -> Stencil:
         return Stencil(*(part[:, readings] for part in self))

@@ -202,6 +202,26 @@ def test_mistakes_are_named(make, cause):
         make()
 
 
+@pytest.mark.parametrize(
+    "grid, x, lengthscale",
+    [
+        (RING, np.array([[350.0], [-20], [365], [100], [120]]), 60.0),
+        (Points(scatter(25, 2)), np.r_[scatter(4, 2, 1), [[1.2, 0.5]]], 0.5),
+    ],
+)
+def test_precise_readings_between_points_give_the_true_posterior(grid, x, lengthscale):
+    gp, size = MaternGP(grid, lengthscale, 1.5, channels=2, **F64), grid.size
+    joint = gp.correlation(torch.cat([grid.points, torch.tensor(x)])).numpy()
+    errors = joint[size:, size:] + 0.02**2 * np.eye(5)
+    y = np.random.multivariate_normal(np.zeros(5), errors, 2)
+    gain = np.linalg.solve(errors, joint[size:, :size])
+    sd = np.sqrt(1 - (gain * joint[size:, :size]).sum(0))
+    result = opflow.regress(gp, x, y, noise=0.02, seed=0, progress=False)
+    draws = result.posterior["u"].values.reshape(-1, 2, size)
+    assert abs((draws.mean(0) - y @ gain) / sd).max() < 0.2
+    assert abs(np.log(draws.std(0) / sd)).max() < 0.08
+
+
 def test_averages_are_integrals():
     line = MaternGP(Grid((11,), [(0, 10)]), 2.0, 1.5, **F64)
     u = torch.arange(11, **F64) ** 2
