@@ -4,16 +4,17 @@ VENV ?= .venv
 # that is at hand over a newer CUDA build of several GB.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint docs tutorials oldest
+.PHONY: demo test test-all lint docs tutorials oldest
 
 demo: $(VENV)/.installed
 	$(VENV)/bin/python tutorials/solar_day.py
 
 # The allocator keeps freed memory, as mapping it again for each large tensor is slow.
-test: export MALLOC_TRIM_THRESHOLD_=1000000000
-test: export MALLOC_MMAP_THRESHOLD_=32000000
-test: $(VENV)/.installed
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n 2 --dist worksteal
+test test-all: export MALLOC_TRIM_THRESHOLD_=1000000000
+test test-all: export MALLOC_MMAP_THRESHOLD_=32000000
+test: CHOSEN = -m "not slow"
+test test-all: $(VENV)/.installed
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n 2 --dist worksteal $(CHOSEN)
 
 lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .

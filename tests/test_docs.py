@@ -83,6 +83,7 @@ def test_every_example_runs(page):
         assert plt.get_fignums() and "image/png" in page.read_text()
 
 
+@pytest.mark.slow
 def test_experiments_write_their_tables_and_figures(monkeypatch, tmp_path):
     small = processes.Matern((8,))
     monkeypatch.setitem(generation.CASES, "gp", (small, (0.1, 0.5), (0.1, 0.5)))

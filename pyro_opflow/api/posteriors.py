@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import groupby
 from numbers import Real
 from typing import Any
 
@@ -36,7 +37,7 @@ BUDGET, WORK, FEW = 4000, 60_000, 40
 GLANCE = 8  # Proposals for each effective draw, in the first round of a run with a time budget.
 # Particles are slow to pass through a LONG piece, or a series that is gappy nearly throughout.
 # Those are sampled in windows, if a piece's gaps times its values are few enough.
-LONG, BRIEF, MAX_SLOPES = 48, 16, 2**24
+LONG, BRIEF, OUTAGE, MAX_SLOPES = 48, 16, 24, 2**24
 GROUP_VALUES, MAX_PIECE_VALUES = 2**15, 2**20  # Times the lags: in pieces run together, and in one.
 
 
@@ -186,12 +187,10 @@ class Posteriors:
                 f"{longest:,} functions in a row have gaps or noise, and with this prior at most "
                 f"{MAX_PIECE_VALUES // size:,} may: pass the series in parts"
             )
-        gaps, is_held = self.gaps.tolist(), self.is_held.tolist()
         is_busy = sum(map(len, pieces)) > max(LONG, len(self.archive) / 2) and longest > BRIEF
         by_method: dict[Any, list[list[int]]] = {Smoother: [], Windows: []}
         for piece in sorted(pieces, key=len):
-            fits = size <= DENSE_HEAD and sum(gaps[row] for row in piece) * size <= MAX_SLOPES
-            is_long = fits and (is_busy or len(piece) > LONG) and all(is_held[row] for row in piece)
+            is_long = (is_busy or len(piece) > LONG) and self._suits_windows(piece, size)
             by_method[Windows if is_long else Smoother].append(piece)
         for method, own in by_method.items():
             group, total = list[list[int]](), 0
@@ -203,6 +202,14 @@ class Posteriors:
                 total += len(piece) * size
             if group:
                 yield method, group
+
+    def _suits_windows(self, piece: list[int], size: int) -> bool:
+        """Particles cross a long outage exactly, while windows would mix slowly there."""
+        gaps = self.gaps[piece]
+        runs = groupby((gaps == self.archive.observations.size).tolist())
+        outage = max(len(list(run)) * is_empty for is_empty, run in runs)
+        fits = size <= DENSE_HEAD and int(gaps.sum()) * size <= MAX_SLOPES
+        return fits and outage <= OUTAGE and bool(self.is_held[piece].all())
 
     def _note(
         self, rows: Tensor, block: Archive, knowledge: Knowledge, own: Tensor, found: Weighted

@@ -135,6 +135,7 @@ def test_a_numerical_failure_rejects_the_point_and_is_reported(failure):
 
 
 @pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning", "ignore:the posterior")
+@pytest.mark.slow
 def test_a_run_resumed_from_files_in_short_stints_gets_there(ticking, tmp_path):
     result, counts = None, []
     while len(counts) < 60 and not (counts and counts[-1] and result.posterior.converged):

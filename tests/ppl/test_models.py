@@ -119,6 +119,7 @@ def test_a_scaled_function_prior_is_raised_to_that_power(gp):
     assert_posterior(opflow.sample(model, **QUIET).posterior["u"], 0, 0.5)
 
 
+@pytest.mark.slow
 def test_a_model_for_one_draw_is_not_confused_by_as_many_chains_as_observations(gp):
     design, index, y = torch.randn(4, 2), torch.tensor([0, 3, 5, 9]), torch.randn(4)
 
@@ -329,6 +330,7 @@ def test_mixture_priors_bare_likelihoods_and_lists_of_latents():
     assert result.log_likelihood["flat"].shape == result.posterior["a"].shape
 
 
+@pytest.mark.slow
 def test_a_model_may_differentiate_its_own_function(gp):
     def model():
         u, x = pyro.sample("u", gp), torch.tensor([4.5], requires_grad=True)

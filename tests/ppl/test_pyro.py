@@ -14,6 +14,7 @@ from pyro.infer import MCMC, NUTS, SVI, Predictive, Trace_ELBO, autoguide
 import pyro_opflow as opflow
 
 
+@pytest.mark.slow
 def test_nuts_mixes_on_the_whitened_model(gp):
     model = opflow.whiten(readings_model)
     mcmc = MCMC(NUTS(model, max_tree_depth=4), 300, 100, disable_progbar=True)

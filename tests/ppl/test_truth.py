@@ -275,6 +275,7 @@ def test_a_model_has_the_density_that_it_was_written_with(model, log_density):
     assert_posterior(opflow.sample(model, **QUIET).posterior["x"], *moments(LINE, log_density))
 
 
+@pytest.mark.slow
 def test_sparse_priors_keep_the_mass_that_rounds_to_their_ends():
     def model():
         pyro.sample("share", dist.Beta(0.1, 0.1))

@@ -143,6 +143,14 @@ def test_impute_with_two_lags_and_a_bent_flow_agrees_with_weighted_draws(bent, l
     assert_posterior(u[:, :, np.isnan(table)], *truth)
 
 
+def test_a_long_outage_is_left_to_particles(chain, monkeypatch):
+    monkeypatch.setattr(posteriors, "LONG", 0)
+    monkeypatch.setattr(posteriors, "OUTAGE", 1)
+    monkeypatch.delattr(posteriors.Windows, "__call__")
+    table = np.r_[days(1), np.full((2, POINTS), np.nan)]
+    assert opflow.impute(chain, table, noise=0, **QUIET).posterior.converged
+
+
 def test_a_series_is_sampled_in_a_model(chain):
     series = chain.series(2, before=days(1))
 

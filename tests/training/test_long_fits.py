@@ -118,6 +118,7 @@ def test_a_fit_with_no_time_is_finished_later(tmp_path, partition):
     assert_same(later, opflow.fit(DATA, **options))
 
 
+@pytest.mark.slow
 def test_two_processes_learn_what_one_does(tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"""{SCRIPT}
