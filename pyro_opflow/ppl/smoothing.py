@@ -109,8 +109,8 @@ def successors(earlier: Tensor) -> Tensor:
     return later.index_put((earlier[linked],), linked)
 
 
-class Smoother:
-    """For a `prior` with lags, and `covariates` for each function if it follows any."""
+class Consecutive:
+    """Functions under a `prior` with lags, with `covariates` for each if it follows any."""
 
     def __init__(
         self,
@@ -126,6 +126,8 @@ class Smoother:
         self.known = pad(knowledge.exact.to(prior.dtype), (0, 0, 0, 1), value=torch.nan)
         self.before = ancestors(earlier, prior.lags)
 
+
+class Smoother(Consecutive):
     def __call__(
         self, pieces: list[list[int]], ess: float, draws: int
     ) -> Iterator[dict[int, Weighted]]:

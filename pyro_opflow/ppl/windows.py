@@ -16,17 +16,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Gamma
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import one_hot
 
-from pyro_opflow.data.sequence import ancestors
 from pyro_opflow.devices import capacity
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc.diagnostics import diagnose
 from pyro_opflow.mcmc.driver import OutOfTime
 from pyro_opflow.mcmc.importance import Weighted
-from pyro_opflow.ppl.problems import Knowledge
 from pyro_opflow.ppl.regressions import CHAINS, VALUES_AT_ONCE, WALKERS, batches
-from pyro_opflow.ppl.smoothing import successors
+from pyro_opflow.ppl.smoothing import Consecutive
 from pyro_opflow.transport.precision import Precision, gram
 from pyro_opflow.transport.sketch import innovations_under
 
@@ -41,22 +39,17 @@ RETRY, FEW = (
 RENEWED = 4, 40  # About how many gaps' worth of a window one move draws afresh.
 
 
-class Windows:
-    """The arguments are `Smoother`'s. All readings must be held fixed."""
+class Windows(Consecutive):
+    """All readings must be held fixed.
 
-    def __init__(
-        self,
-        prior: Any,
-        covariates: Tensor | None,
-        knowledge: Knowledge,
-        earlier: Tensor,
-        deadline: float,
-    ) -> None:
-        self.prior, self.covariates, self.knowledge = prior, covariates, knowledge
-        self.earlier, self.before, self.deadline = earlier, ancestors(earlier, prior.lags), deadline
-        self.transition, self.context = prior.transition, prior.transition.context(covariates)
-        self.known = pad(knowledge.known.to(prior.dtype), (0, 0, 0, 1), value=torch.nan)
-        self.base = prior.flow.free(self.known.double()).to(prior.dtype)
+    :ivar rows: Those of the run in hand, in order. Its gaps are the `values` at those `turns`.
+    :ivar base: All functions before the output layers.
+    """
+
+    rows: Tensor
+    turns: Tensor
+    values: Tensor
+    base: Tensor
 
     @torch.no_grad()
     def __call__(
@@ -75,7 +68,8 @@ class Windows:
         self, pieces: list[list[int]], ess: float, draws: int, effort: int
     ) -> Iterator[dict[int, Weighted]]:
         """The sketch's draws come first, in case time runs out."""
-        later = successors(self.earlier).tolist()
+        self.base = self.prior.flow.free(self.known.double()).to(self.known)
+        later = self.later.tolist()
         rows = [row for own in pieces for row in (*own, later[own[-1]]) if row >= 0]
         self.rows = self.earlier.new_tensor(list(dict.fromkeys(rows)))
         self.turns, self.values = self.known[self.rows].isnan().nonzero().unbind(1)
