@@ -78,6 +78,7 @@ def test_every_reading_counts_with_its_own_error_bar(gp, options):
     assert result.log_likelihood["y"].shape[2:] == (5,)
 
 
+@pytest.mark.slow
 def test_raw_units_give_the_rescaled_result(monkeypatch):
     monkeypatch.setattr(levels, "MAX_STEPS", 25)
     data, years = regimes(300), opflow.Grid(12, [(2000, 2011)])

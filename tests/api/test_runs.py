@@ -247,6 +247,7 @@ def test_bad_settings_are_refused(setting):
         Sampler(**{setting: 0})
 
 
+@pytest.mark.slow
 def test_calibration_passes_on_a_learned_prior(learned):
     sampler = Sampler(walkers=32, ess=100)
     calibration = opflow.calibrate(readings_model, learned, simulations=4, sampler=sampler, **QUIET)

@@ -33,6 +33,7 @@ def many_cores(monkeypatch):
 
 
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.slow
 def test_chains_in_turn_forked_or_spawned(gp, context, request):
     if context:
         request.getfixturevalue("many_cores")

@@ -55,6 +55,7 @@ def count_rounds(monkeypatch, interrupt_at=None):
     return rounds
 
 
+@pytest.mark.slow
 def test_a_killed_fit_resumes_to_the_same_prior(tmp_path, monkeypatch):
     path = tmp_path / "checkpoint"
     dying = f"""{SCRIPT}

@@ -44,6 +44,7 @@ def posterior_of(model, *args):
     return opflow.sample(model, *args, sampler=Sampler(walkers=64, ess=300), **QUIET).posterior
 
 
+@pytest.mark.slow
 def test_a_map_follows_a_latent_noise_and_gain(learned):
     def model():
         noise, gain = (
@@ -123,6 +124,7 @@ def test_subjects_moved_one_by_one_have_the_posterior_found_by_quadrature(light)
 
 
 @pytest.mark.parametrize("hidden", [False, True], ids=["plain", "never seen in prior draws"])
+@pytest.mark.slow
 def test_a_link_between_subjects_binds(light, hidden):
     def link(u):
         gate = pyro.sample("gate", dist.Normal(0.0, 1.0))
