@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -190,9 +191,12 @@ class _Trial:
         return table, posteriors.converged
 
     def of_mixture(self, components: Iterator[Component]) -> Tensor:
-        problems = list(zip(self._each(self.archive.observations), self.hidden, strict=True))
-        draws = predictions(components, problems, self.errors.square(), CHAINS * DRAWS)
+        draws = predictions(components, self._problems, self.errors.square(), CHAINS * DRAWS)
         return torch.tensor(list(map(self._scored, draws, self.hidden)), device="cpu")
+
+    @cached_property
+    def _problems(self) -> list[tuple[Readings, Readings]]:
+        return list(zip(self._each(self.archive.observations), self.hidden, strict=True))
 
     def _each(self, observations: Observations) -> list[Readings]:
         rows = torch.arange(len(observations.values), device=self.scale.device)[:, None]

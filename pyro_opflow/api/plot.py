@@ -39,8 +39,8 @@ def plot(
     """Draw a prior, or a function site of a posterior, with one row for each channel.
 
     A curve gets its mean, 50% and 90% bands and a few draws. A field gets panels of its mean,
-    its sd and two draws at most, with its coast or its stations. The
-    readings of a `regress` result are marked.
+    its sd and two draws at most, with its coast or its stations. The readings of a `regress`
+    result are marked.
 
     :param source: A prior, or a result of `regress` or `sample`.
     :param truth: A function to show beside it.

@@ -24,7 +24,7 @@ from pyro_opflow.domains.coordinates import (
     seconds_of,
 )
 from pyro_opflow.domains.domain import TURN, Domain, globe_among, names_for
-from pyro_opflow.domains.interpolation import Stencil
+from pyro_opflow.domains.interpolation import Stencil, is_mapped
 
 SEAM = 1.5  # Longitudes go round the globe if they leave a gap of at most this many steps.
 
@@ -191,7 +191,7 @@ class Grid(Domain):
                     for pole, end in ((-TURN / 4, low), (TURN / 4, high))
                 )
             inside = (column >= low - slack) & (column <= high + slack) & on_globe
-            if check:
+            if check and not is_mapped(inside) and not inside.all():
                 ends = self.index(number)
                 cause = f"axis {ends.name!r} runs from {ends.min()} to {ends.max()}"
                 self.refuse(~inside, places, f"is outside the domain: {cause}")

@@ -32,10 +32,8 @@ ROUNDS, PILOT = 4, 8
 LENGTHS = 1, 1, 2, 4, 8, 32  # Of the windows, in the moves between two draws.
 WARM_UP, KEPT = 4, 12  # Draws of each walker.
 FREEDOM = 8
-RETRY, FEW = (
-    3,
-    16,
-)  # Times the length of a second run; and a count of functions that always gets one.
+# A second run is RETRY times as long. It is always made if only FEW functions need it.
+RETRY, FEW = 3, 16
 RENEWED = 4, 40  # About how many gaps' worth of a window one move draws afresh.
 
 

@@ -16,10 +16,8 @@ from pyro_opflow.training.atoms import varying
 from pyro_opflow.training.scaling import usable
 
 MIN_FLOOR_SHARE = 0.25
-MIN_SKEW, SERIES_SKEW = (
-    2.0,
-    1.0,
-)  # The way from one function to the next is linear, so needs it more.
+# A series is warped sooner, as the way from one function to the next is linear.
+MIN_SKEW, SERIES_SKEW = 2.0, 1.0
 MIN_SHARE_THROUGHOUT = 0.05  # A floor needs fewer values if most points have this share there.
 FLOOR_SLOPE = 0.003  # In sd: how far under its floor a draw may lie.
 RARE = 10  # Values beyond a knot, for its slope to be measured.
