@@ -126,7 +126,8 @@ class Windows(Consecutive):
             # The first round's gaps are mere placeholders, which say nothing of the scales.
             variances = sd.square().mean(0).flatten().numpy(force=True) + offsets.var(1)
             weights = variances**-0.5 if done else np.ones_like(variances)
-            rows = slopes.multiply(weights[:, None])
+            # In SciPy's COO format, the product for a single gap would be a scalar.
+            rows = slopes.multiply(weights[:, None]).tocsr()
             precision = Precision(matrix := gram(rows))
             pull = rows.T @ (weights * offsets.mean(1))
             mean = torch.from_numpy(-precision.solve(pull)).to(x)

@@ -143,6 +143,17 @@ def test_impute_with_two_lags_and_a_bent_flow_agrees_with_weighted_draws(bent, l
     assert_posterior(u[:, :, np.isnan(table)], *truth)
 
 
+def test_windows_fill_a_single_gap(chain, monkeypatch):
+    monkeypatch.setattr(posteriors, "LONG", 0)
+    table = days(2)
+    table[0, 2] = np.nan
+    mean, covariance = moments(chain.series(2))
+    precision = np.linalg.inv(covariance)[2]
+    truth = mean[2] - precision @ np.nan_to_num(table.ravel() - mean) / precision[2]
+    u = opflow.impute(chain, table, noise=0, **QUIET).posterior["u"].values
+    assert_posterior(u[:, :, 0, 2:3], np.array([truth]), precision[2:3] ** -0.5)
+
+
 def test_a_long_outage_is_left_to_particles(chain, monkeypatch):
     monkeypatch.setattr(posteriors, "LONG", 0)
     monkeypatch.setattr(posteriors, "OUTAGE", 1)
