@@ -219,7 +219,7 @@ def test_other_domains(device, kind, untrained):
 
 def test_sparse_solvers(device, monkeypatch):
     make_sparse(monkeypatch, 4)
-    for name in "ppl.problems.MANY", "ppl.problems.DENSE_HEAD", "api.posteriors.LONG":
+    for name in "ppl.problems.MANY", "ppl.problems.DENSE_HEAD", "ppl.pieces.LONG":
         monkeypatch.setattr(f"pyro_opflow.{name}", 0)
     for name in "gaps.MAX_DENSE", "sparse_gaps.HEAD", "sparse_gaps.PARTS":
         monkeypatch.setattr(f"pyro_opflow.training.{name}", 3)

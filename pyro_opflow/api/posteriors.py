@@ -5,9 +5,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import groupby
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,18 +14,16 @@ from tqdm.auto import tqdm
 from pyro_opflow.api.archive import Archive
 from pyro_opflow.api.surprise import Surprise, SurpriseWarning
 from pyro_opflow.data.labelled import brief
-from pyro_opflow.data.sequence import ancestors
-from pyro_opflow.flows.sparse import DENSE_HEAD
+from pyro_opflow.data.sequence import ancestors, successors
 from pyro_opflow.mcmc.driver import OutOfTime
 from pyro_opflow.mcmc.importance import FITTED, Weighted
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.mcmc.stopping import Ending
 from pyro_opflow.ppl import regressions
 from pyro_opflow.ppl.advice import ConvergenceWarning
+from pyro_opflow.ppl.pieces import grouped, pieces_of
 from pyro_opflow.ppl.problems import Knowledge, most_gaps
 from pyro_opflow.ppl.regressions import Regressions
-from pyro_opflow.ppl.smoothing import Smoother, pieces_of, successors
-from pyro_opflow.ppl.windows import Windows
 from pyro_opflow.priors.opflow import OpFlow
 
 DRAWS = 64
@@ -35,10 +31,6 @@ DRAWS = 64
 # an archive on average. A small archive counts as FEW.
 BUDGET, WORK, FEW = 4000, 60_000, 40
 GLANCE = 8  # Proposals for each effective draw, in the first round of a run with a time budget.
-# Particles are slow to pass through a LONG piece, or a series that is gappy nearly throughout.
-# Those are sampled in windows, if a piece's gaps times its values are few enough.
-LONG, BRIEF, OUTAGE, MAX_SLOPES = 48, 16, 24, 2**24
-GROUP_VALUES, MAX_PIECE_VALUES = 2**15, 2**20  # Times the lags: in pieces run together, and in one.
 
 
 def deadline_after(seconds: float | None) -> float:
@@ -157,7 +149,8 @@ class Posteriors:
         prior, earlier = self.archive.prior, self.archive.earlier()
         before, later = ancestors(earlier, prior.lags), successors(earlier)
         pieces = pieces_of(~self.done, self.gaps > 0, earlier, prior.lags)
-        for method, group in self._groups(pieces):
+        size = self.archive.observations.size
+        for method, group in grouped(pieces, self.gaps, self.is_held, size, prior.lags):
             own = earlier.new_tensor([row for piece in group for row in piece])
             rows = torch.cat([own, before[own].flatten(), later[own]]).unique()
             rows = rows[rows >= 0]
@@ -165,7 +158,7 @@ class Posteriors:
             links = rows.new_tensor([places.get(row, -1) for row in earlier[rows].tolist()])
             block = self.archive.select(rows)
             knowledge = block.knowledge(self.noise, is_series=True)
-            if (gaps := int(knowledge.gaps.max())) > (most := most_gaps(knowledge.rest.size)):
+            if (gaps := int(knowledge.gaps.max())) > (most := most_gaps(size)):
                 raise ValueError(
                     f"in a series, a function may have {most:,} values that are not read exactly, "
                     f"not {gaps:,}: learn the prior without lags"
@@ -178,38 +171,6 @@ class Posteriors:
                     yield self._note(
                         rows, block, knowledge, batch, Weighted(*map(torch.stack, parts))
                     )
-
-    def _groups(self, pieces: list[list[int]]) -> Iterator[tuple[Any, list[list[int]]]]:
-        """Pieces of like lengths that fit in memory together, and the sampler for them."""
-        size = self.archive.observations.size * self.archive.prior.lags
-        if (longest := max(map(len, pieces))) * size > MAX_PIECE_VALUES:
-            raise ValueError(
-                f"{longest:,} functions in a row have gaps or noise, and with this prior at most "
-                f"{MAX_PIECE_VALUES // size:,} may: pass the series in parts"
-            )
-        is_busy = sum(map(len, pieces)) > max(LONG, len(self.archive) / 2) and longest > BRIEF
-        by_method: dict[Any, list[list[int]]] = {Smoother: [], Windows: []}
-        for piece in sorted(pieces, key=len):
-            is_long = (is_busy or len(piece) > LONG) and self._suits_windows(piece, size)
-            by_method[Windows if is_long else Smoother].append(piece)
-        for method, own in by_method.items():
-            group, total = list[list[int]](), 0
-            for piece in own:
-                if group and total + len(piece) * size > GROUP_VALUES:
-                    yield method, group
-                    group, total = [], 0
-                group.append(piece)
-                total += len(piece) * size
-            if group:
-                yield method, group
-
-    def _suits_windows(self, piece: list[int], size: int) -> bool:
-        """Particles cross a long outage exactly, while windows would mix slowly there."""
-        gaps = self.gaps[piece]
-        runs = groupby((gaps == self.archive.observations.size).tolist())
-        outage = max(len(list(run)) * is_empty for is_empty, run in runs)
-        fits = size <= DENSE_HEAD and int(gaps.sum()) * size <= MAX_SLOPES
-        return fits and outage <= OUTAGE and bool(self.is_held[piece].all())
 
     def _note(
         self, rows: Tensor, block: Archive, knowledge: Knowledge, own: Tensor, found: Weighted

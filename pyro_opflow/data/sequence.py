@@ -78,6 +78,12 @@ def ancestors(earlier: Tensor, count: int) -> Tensor:
     return torch.stack(columns, 1)
 
 
+def successors(earlier: Tensor) -> Tensor:
+    """For each function, the position of the one after it, or -1."""
+    later, linked = torch.full_like(earlier, -1), (earlier >= 0).nonzero()[:, 0]
+    return later.index_put((earlier[linked],), linked)
+
+
 def latest(labels: pd.Index, step: dict[str, float], count: int) -> Tensor:
     """``(chain, count)``: the positions of each chain's last functions, or -1 past a break."""
     places, _, chains = _places(labels)

@@ -21,12 +21,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from pyro_opflow.covariates.response import Context
-from pyro_opflow.data.sequence import ancestors
+from pyro_opflow.data.sequence import ancestors, successors
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.mcmc.importance import Weighted
 from pyro_opflow.ppl.problems import Knowledge
 from pyro_opflow.ppl.regressions import CHAINS, Batched, Regressions, batches, weighed
 from pyro_opflow.priors.base import white_log_prob
+from pyro_opflow.priors.series import appended
 
 # As multiples of the ESS that is wanted, as the backward pass loses some; and of the draws kept.
 EFFORT, POOL = 2, 2
@@ -69,7 +70,7 @@ class Step(Batched):
         u, fits = self.own.evaluate(noise[..., 1:], flow)
         twist = 0 * fits
         if self.ahead:
-            flow = self.transition.after(_appended(before, u), self.contexts[1])
+            flow = self.transition.after(appended(before, u), self.contexts[1])
             middle = noise.new_zeros(*noise.shape[:2], self.ahead.like.shape[-1])
             twist = self.ahead.evaluate(middle, flow)[1]
         notes = torch.stack([twist.to(u), ancestor.to(u)], -1)
@@ -84,29 +85,6 @@ class Step(Batched):
             twists=self.twists[problems],
             contexts=tuple(own and own.take(problems) for own in self.contexts),
         )
-
-
-def pieces_of(gappy: Tensor, unknown: Tensor, earlier: Tensor, lags: int) -> list[list[int]]:
-    """Runs of the `gappy` functions, and of those after them that their twists do not settle.
-
-    :param unknown: Whether a function has values that are not held fixed, such as dry ones.
-    """
-    before, later = ancestors(earlier, lags), successors(earlier)
-    follows = gappy[before] & (before >= 0)
-    active = gappy | follows[:, 1:].any(1) | (follows[:, 0] & unknown)
-    following = later.where(active[later], -1).tolist()
-    pieces = [
-        [row] for row in (active & ~(active[earlier] & (earlier >= 0))).nonzero()[:, 0].tolist()
-    ]
-    for piece in pieces:
-        while following[piece[-1]] >= 0:
-            piece.append(following[piece[-1]])
-    return pieces
-
-
-def successors(earlier: Tensor) -> Tensor:
-    later, linked = torch.full_like(earlier, -1), (earlier >= 0).nonzero()[:, 0]
-    return later.index_put((earlier[linked],), linked)
 
 
 class Consecutive:
@@ -125,6 +103,13 @@ class Consecutive:
         self.transition, self.context = prior.transition, prior.transition.context(covariates)
         self.known = pad(knowledge.exact.to(prior.dtype), (0, 0, 0, 1), value=torch.nan)
         self.before = ancestors(earlier, prior.lags)
+
+    def prior_of_first(self, rows: Tensor) -> Any:
+        """The prior of functions that follow no other, given their covariates."""
+        return self.prior if self.covariates is None else self.prior.at_rows(self.covariates[rows])
+
+    def context_of(self, rows: Tensor) -> Context | None:
+        return self.context and self.context.take(rows)
 
 
 class Smoother(Consecutive):
@@ -175,13 +160,10 @@ class Smoother(Consecutive):
             pools = [particles[row] for row in self.earlier[rows].tolist()]
             history, twists, _ = map(torch.stack, zip(*pools, strict=True))
         history, later = history.transpose(0, 1), self.later[rows]
-        contexts = tuple(self.context and self.context.take(own) for own in (rows, later))
+        contexts = self.context_of(rows), self.context_of(later)
         problems = self.knowledge.problems(rows)
         if self.earlier[rows[0]] < 0:
-            prior = (
-                self.prior if self.covariates is None else self.prior.at_rows(self.covariates[rows])
-            )
-            own = Regressions.of(prior, problems, self.deadline)
+            own = Regressions.of(self.prior_of_first(rows), problems, self.deadline)
         else:
             own = self._following(problems, history, contexts[0])
         ahead = None
@@ -190,7 +172,7 @@ class Smoother(Consecutive):
             flow = self.transition.after(before, contexts[0]) if particles else None
             with torch.no_grad():
                 u = own.evaluate(torch.randn_like(own.like.transpose(0, 1)[:PILOT]), flow)[0]
-            before = _appended(before, u)
+            before = appended(before, u)
             ahead = self._following(self.knowledge.problems(later), before, contexts[1])
         like = own.like[..., :1].expand(-1, -1, 1 + own.like.shape[-1])
         parts = self.transition, own, ahead, history.transpose(0, 1), twists, contexts
@@ -242,12 +224,12 @@ class Smoother(Consecutive):
         )
         before, fits = own.history[tried], -own.twist[tried]
         for row, u in future:
-            context = self.context and self.context.take(start.new_tensor(row))
+            context = self.context_of(start.new_tensor(row))
             white, log_det = self.transition.after(before, context).pull(
                 u.unflatten(-1, self.prior.packed_shape)
             )
             fits = fits + log_det + white_log_prob(white, len(self.prior.packed_shape))
-            before = _appended(before, u.expand(1 + MOVES, -1, -1))
+            before = appended(before, u.expand(1 + MOVES, -1, -1))
         chosen, fit = tried[0], fits[0]
         for other, new in zip(tried[1:], fits[1:], strict=True):
             accepted = torch.rand_like(fit).log() < new - fit
@@ -258,11 +240,7 @@ class Smoother(Consecutive):
 def _particles(draws: Tensor, history: Tensor) -> Particles:
     u, twist, ancestor = draws.flatten(0, 1).tensor_split([-2, -1], -1)
     ancestor = ancestor[:, 0].long()
-    return Particles(_appended(history[ancestor], u), twist[:, 0].clone(), ancestor)
-
-
-def _appended(before: Tensor, u: Tensor) -> Tensor:
-    return torch.cat([before[..., 1:, :], u[..., None, :]], -2)
+    return Particles(appended(history[ancestor], u), twist[:, 0].clone(), ancestor)
 
 
 def _some(particles: Tensor, count: int) -> Tensor:

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributions import Gamma
-from torch.nn.functional import one_hot
 
 from pyro_opflow.devices import capacity
 from pyro_opflow.flows.flow import Flow
@@ -142,7 +141,7 @@ class Windows(Consecutive):
         eye = torch.eye(lags * size).to(self.base).view(-1, lags, size)
         carried = transition.memory(eye)[0].view(lags, size, size) * transition.flow.units.scale
         carried = -carried.flip(0) / transition.standardise.units.scale[:, None]
-        effects = torch.cat([one_hot(torch.arange(size)).to(carried)[None], carried])
+        effects = torch.cat([torch.eye(size).to(carried)[None], carried])
         entries, parts = [], []
         for turns, flow in self._flows(self.known[None].nan_to_num(0)):
             scale = flow.units.scale.reshape(-1, size).expand(len(turns), -1)
@@ -174,11 +173,10 @@ class Windows(Consecutive):
         """Some of the `rows` at a time, by their turns, each given the functions before it."""
         turns, is_first = torch.arange(len(self.rows)).to(self.rows), self.earlier[self.rows] < 0
         if len(first := turns[is_first]):
-            given = None if self.covariates is None else self.covariates[self.rows[first]]
-            yield first, (self.prior if given is None else self.prior.at_rows(given)).flow
+            yield first, self.prior_of_first(self.rows[first]).flow
         most = 1 + capacity(u.device) * VALUES_AT_ONCE // u[:, 0].numel()
         for own in turns[~is_first].split(most):
-            context = self.context and self.context.take(self.rows[own])
+            context = self.context_of(self.rows[own])
             yield own, self.transition.after(u[:, self.before[self.rows[own]]], context)
 
     def _terms(self, x: Tensor, sketches: bool = False) -> tuple[Tensor, Tensor, Tensor]:

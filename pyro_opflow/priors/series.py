@@ -56,7 +56,7 @@ class Series(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         before, functions = self._history(steps[0]), []
         for step, noise in enumerate(steps):
             functions.append(self._flow(before, step).push(noise))
-            before = torch.cat([before[..., 1:, :], self._flat(functions[-1])[..., None, :]], -2)
+            before = appended(before, self._flat(functions[-1]))
         return torch.stack(functions, -len(self.packed_shape))
 
     def pull(self, packed: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,3 +104,8 @@ def padded(before: Tensor, lags: int) -> Tensor:
     """The last `lags` of ``(..., function, value)``, with NaN for any that it lacks."""
     before = before[..., -lags:, :]
     return pad(before, (0, 0, lags - before.shape[-2], 0), value=torch.nan)
+
+
+def appended(before: Tensor, u: Tensor) -> Tensor:
+    """A ``(..., lag, value)`` history one step later, once the flat function `u` has joined it."""
+    return torch.cat([before[..., 1:, :], u[..., None, :]], -2)

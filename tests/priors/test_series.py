@@ -8,9 +8,9 @@ from examples import QUIET, assert_posterior, randomise, weighted
 from scipy.signal import lfilter
 
 import pyro_opflow as opflow
-from pyro_opflow.api import posteriors
 from pyro_opflow.data.sequence import Links
-from pyro_opflow.ppl.smoothing import pieces_of
+from pyro_opflow.ppl import pieces
+from pyro_opflow.ppl.pieces import pieces_of
 from pyro_opflow.training import responding
 from pyro_opflow.training.gating import Gating
 from pyro_opflow.training.levels import Levels
@@ -110,7 +110,7 @@ def test_forecasts_from_a_growing_series_stay_bounded():
 
 @pytest.mark.parametrize("noise, long", [(0, 48), (0.3, 48), (0, 0)])
 def test_impute_gives_the_joint_posterior(chain, noise, long, monkeypatch):
-    monkeypatch.setattr(posteriors, "LONG", long)
+    monkeypatch.setattr(pieces, "LONG", long)
     table = days(7, 3)
     table[0, 0] = table[1, 2:] = table[2] = table[3, :1] = table[5, 1] = table[6, 1:] = np.nan
     table = table[: 4 if noise else 7]
@@ -132,7 +132,7 @@ def test_impute_gives_the_joint_posterior(chain, noise, long, monkeypatch):
 
 @pytest.mark.parametrize("long", [48, 0], ids=["particles", "windows"])
 def test_impute_with_two_lags_and_a_bent_flow_agrees_with_weighted_draws(bent, long, monkeypatch):
-    monkeypatch.setattr(posteriors, "LONG", long)
+    monkeypatch.setattr(pieces, "LONG", long)
     table, dose = days(5, 4), {"dose": [0.5, -1, 0, 1, 0]}
     table[0, 3] = table[2, 0] = np.nan
     axis = torch.linspace(-5, 5, 81).double()
@@ -144,7 +144,7 @@ def test_impute_with_two_lags_and_a_bent_flow_agrees_with_weighted_draws(bent, l
 
 
 def test_windows_fill_a_single_gap(chain, monkeypatch):
-    monkeypatch.setattr(posteriors, "LONG", 0)
+    monkeypatch.setattr(pieces, "LONG", 0)
     table = days(2)
     table[0, 2] = np.nan
     mean, covariance = moments(chain.series(2))
@@ -155,9 +155,9 @@ def test_windows_fill_a_single_gap(chain, monkeypatch):
 
 
 def test_a_long_outage_is_left_to_particles(chain, monkeypatch):
-    monkeypatch.setattr(posteriors, "LONG", 0)
-    monkeypatch.setattr(posteriors, "OUTAGE", 1)
-    monkeypatch.delattr(posteriors.Windows, "__call__")
+    monkeypatch.setattr(pieces, "LONG", 0)
+    monkeypatch.setattr(pieces, "OUTAGE", 1)
+    monkeypatch.delattr(pieces.Windows, "__call__")
     table = np.r_[days(1), np.full((2, POINTS), np.nan)]
     assert opflow.impute(chain, table, noise=0, **QUIET).posterior.converged
 
