@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.data.observations import Readings
-from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.domains.ordering import Ordering
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.layers import Colour, Rescale
 from pyro_opflow.flows.sparse import DENSE_HEAD, neighbour_count
@@ -29,7 +29,8 @@ def sparse_gaussian(examples: Tensor, like: FunctionPrior) -> OpFlow:
     loc, lengthscale = examples.mean(0), torch.ones(len(grid.axis_of), device="cpu")
     varies = torch.ones_like(loc, dtype=torch.bool)
     scale, noise = scale_and_noise(examples, grid, varies, like.dtype)
-    order, edges = staged(grid, channels, coarse_to_fine(grid, channels, DENSE_HEAD).to(device))
+    ordering = Ordering(grid, channels)
+    order, edges = ordering.staged(ordering.coarse_to_fine(DENSE_HEAD).to(device))
     values, sites = (
         ((examples - loc) / scale.to(loc))[:, order],
         sites_of(grid, channels).to(device),

@@ -14,42 +14,47 @@ FIRST_EDGES = 0, 1, 2, 3, 4, 6, 8, 12
 BITS = 16
 
 
-def coarse_to_fine(
-    grid: Domain, channels: int, count: int, lengthscale: Tensor | float = 1.0
-) -> Tensor:
-    """The first `count` values, with each point's channels together.
+class Ordering:
+    """Orders the values of a function on `grid`, evenly in `lengthscale`, given in the unit cube.
 
-    The order starts at the centre, and takes next the point farthest from those taken. If
-    not all are wanted, they are evenly spread in `lengthscale`, given in the unit cube.
+    Building one ranks all the points, which is slow for scattered ones.
     """
-    chosen = _keys(grid, lengthscale).argsort()[: -(-count // channels)].sort().values
-    points = grid.unit_points[chosen]
-    order = [int((points - points.mean(0)).norm(dim=1).argmin())]
-    distance = torch.full_like(points[:, 0], torch.inf)
-    for _ in range(len(points) - 1):
-        distance = distance.minimum((points - points[order[-1]]).norm(dim=1))
-        distance[order[-1]] = -1
-        order.append(int(distance.argmax()))
-    starts = torch.arange(channels, device="cpu") * grid.size
-    return (chosen[order, None] + starts).flatten()[:count]
 
+    def __init__(self, grid: Domain, channels: int, lengthscale: Tensor | float = 1.0) -> None:
+        self.grid, self.channels, self.keys = grid, channels, _keys(grid, lengthscale)
 
-def staged(
-    grid: Domain, channels: int, first: Tensor, lengthscale: Tensor | float = 1.0
-) -> tuple[Tensor, list[int]]:
-    """All values: `first`, then the rest in stages; and where each stage starts and stops.
+    def coarse_to_fine(self, count: int) -> Tensor:
+        """The first `count` values, with each point's channels together.
 
-    A stage's values lie so far apart that, given the earlier ones, they are nearly independent.
-    """
-    key = _keys(grid, lengthscale)
-    parts = 2 ** max(grid.ndim, 2) if _is_lattice(grid) else 8  # Stages to each doubling.
-    least = key.kthvalue(len(first) // (4 * channels) + 2).values
-    mantissa, exponent = key.maximum(least).double().frexp()
-    stage = parts * exponent + (2 * parts * mantissa).long()
-    stage = (stage * channels + torch.arange(channels, device="cpu")[:, None]).flatten()
-    stages, rest = stage.index_fill(0, first.cpu(), -1).sort(stable=True)
-    edges = stages.unique(return_counts=True)[1].cumsum(0)
-    return torch.cat([first, rest[len(first) :].to(first)]), edges.tolist()
+        The order starts at the centre, and takes next the point farthest from those taken. If
+        not all are wanted, they are evenly spread.
+        """
+        grid, channels = self.grid, self.channels
+        chosen = self.keys.argsort()[: -(-count // channels)].sort().values
+        points = grid.unit_points[chosen]
+        order = [int((points - points.mean(0)).norm(dim=1).argmin())]
+        distance = torch.full_like(points[:, 0], torch.inf)
+        for _ in range(len(points) - 1):
+            distance = distance.minimum((points - points[order[-1]]).norm(dim=1))
+            distance[order[-1]] = -1
+            order.append(int(distance.argmax()))
+        starts = torch.arange(channels, device="cpu") * grid.size
+        return (chosen[order, None] + starts).flatten()[:count]
+
+    def staged(self, first: Tensor) -> tuple[Tensor, list[int]]:
+        """All values: `first`, then the rest in stages; and where each stage starts and stops.
+
+        A stage's values lie so far apart that, given the earlier ones, they are nearly independent.
+        """
+        grid, channels, key = self.grid, self.channels, self.keys
+        parts = 2 ** max(grid.ndim, 2) if _is_lattice(grid) else 8  # Stages to each doubling.
+        least = key.kthvalue(len(first) // (4 * channels) + 2).values
+        mantissa, exponent = key.maximum(least).double().frexp()
+        stage = parts * exponent + (2 * parts * mantissa).long()
+        stage = (stage * channels + torch.arange(channels, device="cpu")[:, None]).flatten()
+        stages, rest = stage.index_fill(0, first.cpu(), -1).sort(stable=True)
+        edges = stages.unique(return_counts=True)[1].cumsum(0)
+        return torch.cat([first, rest[len(first) :].to(first)]), edges.tolist()
 
 
 def levels(size: int) -> list[slice]:

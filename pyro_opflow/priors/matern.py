@@ -19,7 +19,7 @@ from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.domain import Domain, check_domain
 from pyro_opflow.domains.interpolation import is_mapped
 from pyro_opflow.domains.kernels import SMOOTHNESSES, Kernel, matern
-from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.domains.ordering import Ordering
 from pyro_opflow.domains.sizes import MAX_DENSE, check_size
 from pyro_opflow.flows.factor import DenseFactor, Factor
 from pyro_opflow.flows.flow import Flow
@@ -124,8 +124,8 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
         if grid.size <= MAX_DENSE:
             return DenseFactor(root(points))
         reach, metric = map(self._embedded, (metric.to(grid.extent) / grid.extent, metric))
-        head = coarse_to_fine(grid, 1, DENSE_HEAD, reach).to(self.device)
-        order, edges = staged(grid, 1, head, reach)
+        ordering = Ordering(grid, 1, reach)
+        order, edges = ordering.staged(ordering.coarse_to_fine(DENSE_HEAD).to(self.device))
         points = points[order]
         return SparseFactor.of(
             root(points[:DENSE_HEAD]),

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.grid import Grid
 from pyro_opflow.domains.interpolation import nearest
-from pyro_opflow.domains.ordering import staged
+from pyro_opflow.domains.ordering import Ordering
 from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import DenseFactor, Factor
@@ -84,9 +84,8 @@ class _Gaussian:
         lengthscales = torch.stack([kernel.lengthscale for kernel in self.detail.kernels])
         # Between two boxes, the length scales are in the same coordinates.
         alike = isinstance(self.old, Grid) and self.old.turns == self.new.turns
-        order, edges = staged(
-            self.new, self.channels, self.first, lengthscales[0] if alike else 1.0
-        )
+        ordering = Ordering(self.new, self.channels, lengthscales[0] if alike else 1.0)
+        order, edges = ordering.staged(self.first)
         if len(tril) == len(order):
             return DenseFactor(tril, order)
         channel, points = order // self.new.size, self.move.positions[order % self.new.size]

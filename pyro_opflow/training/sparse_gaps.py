@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pyro_opflow.data.observations import Observations
 from pyro_opflow.domains.kernels import matern
-from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.domains.ordering import Ordering
 from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.sparse import SparseFactor, neighbour_count
 from pyro_opflow.training.examples import sites_of
@@ -42,8 +42,8 @@ class Completion:
         noises = enumerate(known[:: grid.size])
         self.kernels = [likeliest_kernel(observations, *own) for own in noises]
         self.lengthscale = self.kernels[0][0][:-2].exp()
-        head = coarse_to_fine(grid, channels, HEAD, self.lengthscale)
-        self.order, self.edges = staged(grid, channels, head, self.lengthscale)
+        ordering = Ordering(grid, channels, self.lengthscale)
+        self.order, self.edges = ordering.staged(ordering.coarse_to_fine(HEAD))
         self.sites = sites_of(grid, channels)[self.order]
         self.channel, self.known = self.order // grid.size, known[:: grid.size]
         self.white = torch.stack([logs[-1].exp() for logs, _ in self.kernels])

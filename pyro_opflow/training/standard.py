@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyro_opflow.covariates.response import Context, Response
 from pyro_opflow.domains.kernels import Kernel
-from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.domains.ordering import Ordering
 from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.flow import Flow
@@ -76,7 +76,8 @@ def _layout(examples: Examples) -> tuple[Tensor, list[int], Tensor]:
     if dense < examples.size and grid.ndim > 1:
         noise = (examples.noise * examples.scale)[: grid.size].max()
         lengthscale = Kernel.fit(values[:, : grid.size], grid.unit_points, noise).lengthscale
-    head = coarse_to_fine(grid, channels, dense, lengthscale).to(values.device)
+    ordering = Ordering(grid, channels, lengthscale)
+    head = ordering.coarse_to_fine(dense).to(values.device)
     sample = values[:, head][~examples.held_out] / examples.scale[head]
     head = head[telling_first(sample, examples.seen.any(0)[head])]
-    return *staged(grid, channels, head, lengthscale), lengthscale
+    return *ordering.staged(head), lengthscale

@@ -5,7 +5,7 @@ import torch
 from scipy.interpolate import RegularGridInterpolator
 
 from pyro_opflow import Grid, MaternGP
-from pyro_opflow.domains.ordering import coarse_to_fine, levels
+from pyro_opflow.domains.ordering import Ordering, levels
 
 
 def prior_on(grid, **options):
@@ -96,4 +96,4 @@ def test_levels_cover_the_order_once():
     for size in range(2, 70):
         assert [i for level in levels(size) for i in range(size)[level]] == list(range(size))
         assert all(level.stop > level.start for level in levels(size))
-    assert coarse_to_fine(Grid(9), 1, 9).tolist() == [4, 0, 8, 2, 6, 1, 3, 5, 7]
+    assert Ordering(Grid(9), 1).coarse_to_fine(9).tolist() == [4, 0, 8, 2, 6, 1, 3, 5, 7]

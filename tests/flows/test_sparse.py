@@ -8,7 +8,7 @@ import torch
 from examples import QUIET, assert_posterior, gaussian_posterior, gp_draws, make_sparse, matern
 
 import pyro_opflow as opflow
-from pyro_opflow.domains.ordering import coarse_to_fine, staged
+from pyro_opflow.domains.ordering import Ordering
 from pyro_opflow.flows.sparse import SparseFactor
 from pyro_opflow.ppl import transports
 from pyro_opflow.training import warping
@@ -25,8 +25,9 @@ def covariance_of(prior):
 @pytest.mark.parametrize(("shape", "channels"), [((37,), 1), ((9, 14), 3), ((5, 2, 7), 2)])
 def test_stages_hold_each_value_once(shape, channels):
     grid = opflow.Grid(shape)
-    first = coarse_to_fine(grid, channels, 10)
-    order, edges = staged(grid, channels, first)
+    ordering = Ordering(grid, channels)
+    first = ordering.coarse_to_fine(10)
+    order, edges = ordering.staged(first)
     assert sorted(order.tolist()) == list(range(grid.size * channels))
     assert torch.equal(order[:10], first) and (edges[0], edges[-1]) == (10, len(order))
 

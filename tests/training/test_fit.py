@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 from scipy.stats import multivariate_normal
 
 import pyro_opflow as opflow
-from pyro_opflow.domains.ordering import coarse_to_fine
+from pyro_opflow.domains.ordering import Ordering
 from pyro_opflow.training import levels
 from pyro_opflow.training.gaussian import best_factor
 from pyro_opflow.training.validation import arranged, hold_out
@@ -201,7 +201,7 @@ def test_solar_days():
 
 def test_a_fine_level_follows_its_neighbours_alone_unless_far_values_tell_more():
     days = torch.tensor(opflow.datasets.solar().values[:, 28:68] / 300).double()
-    order = coarse_to_fine(opflow.Grid(40), 1, 40)
+    order = Ordering(opflow.Grid(40), 1).coarse_to_fine(40)
     sites, noise = torch.stack([0 * order, order / 39], 1).double(), torch.full((40,), 1e-2)
     mirrored = days + days.flip(1) + 0.05 * torch.randn_like(days)
     for values, for_flow, is_local in (
