@@ -14,7 +14,7 @@ from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.layers import Colour, Layer, Rescale, Whiten
 from pyro_opflow.flows.transform import OpFlowTransform
-from pyro_opflow.flows.warp import Warp
+from pyro_opflow.flows.warp import warp_among
 
 ON_THE_FLOOR = 0.02  # A score that rounding may make of zero.
 
@@ -89,7 +89,7 @@ class Flow(OpFlowTransform):
     def floors(self, functions: Tensor) -> tuple[Tensor, Tensor]:
         """A reading on a warp's floor stands for any score below it. For those, where the flow has
         that floor, and the way from there to the furthest draws. For all others, both are NaN."""
-        warp = next((layer for layer in self.output if isinstance(layer, Warp)), None)
+        warp = warp_among(self.output)
         if warp is None:
             return (torch.full_like(functions[:1], torch.nan).expand_as(functions),) * 2
         side = warp.flat_side.repeat_interleave(functions.shape[-1] // len(warp.slopes))

@@ -1,5 +1,7 @@
 """The pointwise warp, from normal scores to values."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -66,3 +68,7 @@ class Warp(Layer):
         place = piece + starts[:, None]
         curves = pad(self.slopes.diff() / SPACING, (0, 1))
         return tuple(table.flatten()[place] for table in (self.heights, self.slopes, curves))
+
+
+def warp_among(layers: Iterable[Layer]) -> Warp | None:
+    return next((layer for layer in layers if isinstance(layer, Warp)), None)

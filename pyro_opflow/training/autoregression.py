@@ -13,7 +13,7 @@ from pyro_opflow.data.sequence import Links, ancestors
 from pyro_opflow.data.source import MIN_EXAMPLES
 from pyro_opflow.flows.layers import Rescale
 from pyro_opflow.flows.transition import Standardise, Transition
-from pyro_opflow.flows.warp import Warp
+from pyro_opflow.flows.warp import warp_among
 from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.kernel_regression import regress_on
 from pyro_opflow.training.loop import Trainer
@@ -61,7 +61,7 @@ class Pairs(NamedTuple):
 def learn_transition(pairs: Pairs, trainer: Trainer) -> Transition:
     """The flow learns what a linear autoregression leaves of examples that it has not seen."""
     examples, later, earlier, step = pairs
-    warp = next((layer for layer in examples.output if isinstance(layer, Warp)), None)
+    warp = warp_among(examples.output)
     units = Rescale(later.values.mean(0, dtype=torch.float64), later.scale)
     standardise = Standardise(units, warp, torch.stack(examples.readings.aminmax(dim=0)).double())
     functions = standardise(examples.readings.double()).to(examples.dtype)

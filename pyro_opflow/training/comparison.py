@@ -13,9 +13,8 @@ from pyro_opflow.flows.limits import Confine
 from pyro_opflow.flows.transform import VALUES_AT_ONCE
 from pyro_opflow.priors.base import white_log_prob
 from pyro_opflow.priors.report import FitReport
-from pyro_opflow.training.examples import Examples
+from pyro_opflow.training.examples import Examples, freed
 from pyro_opflow.training.gaussian import FIRST_LOCAL
-from pyro_opflow.training.prepare import freed
 from pyro_opflow.training.responding import importances
 from pyro_opflow.training.scaling import scale_and_noise
 from pyro_opflow.training.standard import Standard

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -101,3 +101,10 @@ def sites_of(grid: Domain, channels: int) -> Tensor:
     """The channel and the position in the unit cube of each value."""
     channel = torch.arange(channels, device="cpu").repeat_interleave(grid.size)
     return torch.column_stack([channel, grid.unit_points.repeat(channels, 1)])
+
+
+def freed(values: Tensor, output: Sequence[Layer]) -> Tensor:
+    """Where examples lie before the `output` layers."""
+    for layer in reversed(output):
+        values = torch.cat([layer.free(rows.double()) for rows in values.split(256)])
+    return values

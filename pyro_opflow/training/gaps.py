@@ -14,7 +14,6 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.data.observations import Observations, Readings
-from pyro_opflow.domains.kernels import matern
 from pyro_opflow.domains.sizes import MAX_DENSE
 from pyro_opflow.flows.sparse import DENSE_HEAD
 from pyro_opflow.training.marginal import (
@@ -24,9 +23,9 @@ from pyro_opflow.training.marginal import (
     log_density,
     root_of,
 )
-from pyro_opflow.training.scaling import MAX_NOISE, MIN_NOISE, NOISE_SHARE, usable
+from pyro_opflow.training.scaling import training_noise, usable
 from pyro_opflow.training.sparse_gaps import Completion
-from pyro_opflow.training.start import likeliest_kernel
+from pyro_opflow.training.start import fit_matern
 
 MAX_ROUNDS, PATIENCE = 200, 8
 ROUND_OPERATIONS, MAX_OPERATIONS = 1e10, 1e11
@@ -128,18 +127,14 @@ def _drawn(observations: Observations, model: Model, copies: int) -> Tensor:
 
 def _start(observations: Observations, known: Tensor, infers: bool, design: Tensor) -> Model:
     """Independent Matérn channels. Some noise is kept, which gives exact zeros a density."""
-    points, blocks, whites = observations.grid.unit_points.to(known), [], []
-    for channel, noise in enumerate(known[:: len(points)]):
-        logs, nu = likeliest_kernel(observations, channel, noise)
-        variance, white = logs[-2:].exp()
-        nugget = 1e-9 * variance + (0 if infers else white)
-        eye = torch.eye(len(points)).to(points)
-        blocks.append(variance * matern(points, logs[:-2].exp(), nu) + nugget * eye)
-        whites.append(white)
+    points = observations.grid.unit_points.to(known)
+    fits = [fit_matern(observations, *own) for own in enumerate(known[:: len(points)])]
+    eye = torch.eye(len(points)).to(points)
+    blocks = [fit.covariance(points) + fit.nugget(infers) * eye for fit in fits]
     unexplained = torch.stack([torch.linalg.inv(b).diagonal().median().rsqrt() for b in blocks])
-    least = (NOISE_SHARE * unexplained).clamp(MIN_NOISE, MAX_NOISE).square()
+    least = training_noise(unexplained).square()
     least = known.maximum(least.repeat_interleave(len(points)))
-    noise = least + torch.stack(whites).repeat_interleave(len(points))
+    noise = least + torch.stack([fit.white for fit in fits]).repeat_interleave(len(points))
     coefficients = known.new_zeros(design.shape[1], len(known))
     return Model(coefficients, torch.block_diag(*blocks), noise, least, infers, design)
 

@@ -29,7 +29,8 @@ from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.gate import Gate, Gated, improved
 from pyro_opflow.flows.operator import NeuralOperator
 from pyro_opflow.flows.sparse import DENSE_HEAD
-from pyro_opflow.training.loop import TOLERANCE, Batch, Objective, Trainer
+from pyro_opflow.training.loop import Batch, Objective, Trainer
+from pyro_opflow.training.validation import is_clear_gain
 
 WIDTH, FINE_WIDTH, MODES = 20, 12, 12
 SPLINE_VALUES, BINS = 16, 6
@@ -96,7 +97,7 @@ class Levels:
         network, before = self._network(level), gains(None)
         objective = self._objective(level, MAX_STEPS, lambda own: -gains(own).mean().item())
         steps, gain = trainer.minimise(network, objective), gains(network) - before
-        pays = trainer.group.agree(bool(gain.mean() > max(gain.std() / count**0.5, TOLERANCE)))
+        pays = trainer.group.agree(is_clear_gain(gain))
         return (self._joined(level, network), steps) if pays else None
 
     def relearn(self, level: slice, steps: int, trainer: Trainer) -> Coupling:

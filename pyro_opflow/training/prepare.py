@@ -1,6 +1,5 @@
 """From observations to complete examples, free of their limits, and split for validation."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from pyro_opflow.data.source import Source
 from pyro_opflow.flows.layers import Layer
 from pyro_opflow.flows.limits import Confine, Limited, Saturate
 from pyro_opflow.training.atoms import Atoms, varying
-from pyro_opflow.training.examples import Covariates, Examples, Fresh
+from pyro_opflow.training.examples import Covariates, Examples, Fresh, freed
 from pyro_opflow.training.gaps import complete
 from pyro_opflow.training.kernel_regression import pilot_for
 from pyro_opflow.training.scaling import scale_and_noise
@@ -109,13 +108,6 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
         covariates=covariates and covariates._replace(rows=covariates.rows.repeat(copies, 1)),
         rows=source.rows.to(order)[order],
     )
-
-
-def freed(values: Tensor, output: Sequence[Layer]) -> Tensor:
-    """Where examples lie before the `output` layers."""
-    for layer in reversed(output):
-        values = torch.cat([layer.free(rows.double()) for rows in values.split(256)])
-    return values
 
 
 def _shown(values: Tensor, atoms: Atoms, limits: np.ndarray, skew: float | None) -> np.ndarray:

@@ -14,8 +14,9 @@ from pyro_opflow.covariates.regression import KernelRegression
 from pyro_opflow.covariates.response import Clues, Context, Refiner, Response, code_of
 from pyro_opflow.domains.interpolation import nearest
 from pyro_opflow.training.kernel_regression import regress_on
-from pyro_opflow.training.loop import TOLERANCE, Batch, Objective, Trainer
+from pyro_opflow.training.loop import Batch, Objective, Trainer
 from pyro_opflow.training.standard import Standard
+from pyro_opflow.training.validation import is_clear_gain
 
 WIDTH, NEIGHBOURS, WAVES = 64, 7, 8
 MAX_STEPS, LEARNING_RATE, WEIGHT_DECAY = 3000, 5e-3, 0.1
@@ -68,9 +69,7 @@ class Responses:
         objective = self._objective(~held_out, MAX_STEPS, lambda own: losses(own).mean().item())
         steps = self.trainer.minimise(refiner, objective)
         gain = before - losses(refiner)
-        if self.trainer.group.agree(
-            bool(gain.mean() > max(gain.std() / len(gain) ** 0.5, TOLERANCE))
-        ):
+        if self.trainer.group.agree(is_clear_gain(gain)):
             self.steps = steps
         return self._response(self.regressed.judged, refiner if self.steps else None)
 

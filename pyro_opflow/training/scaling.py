@@ -31,10 +31,13 @@ def scale_and_noise(
             )
         unexplained = _unexplained(channel / scale, bends)
         scales.append(scale.expand(grid.size))
-        noises.append(
-            (NOISE_SHARE * unexplained * own).clamp(MIN_NOISE, MAX_NOISE).maximum(rounding)
-        )
+        noises.append(training_noise(unexplained * own).maximum(rounding))
     return torch.cat(scales), torch.cat(noises)
+
+
+def training_noise(unexplained: Tensor) -> Tensor:
+    """Its sd, from the sd that a standardised value's neighbours leave `unexplained`."""
+    return (NOISE_SHARE * unexplained).clamp(MIN_NOISE, MAX_NOISE)
 
 
 def usable(scale: Tensor, size: Tensor) -> Tensor:

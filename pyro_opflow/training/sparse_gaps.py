@@ -6,21 +6,21 @@ again from the best Gaussian of the other parts, so that no example confirms its
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pyro_opflow.data.observations import Observations
-from pyro_opflow.domains.kernels import matern
 from pyro_opflow.domains.ordering import Ordering
 from pyro_opflow.flows.factor import Factor
 from pyro_opflow.flows.sparse import SparseFactor, neighbour_count
 from pyro_opflow.training.examples import sites_of
 from pyro_opflow.training.gaussian import factor_of
 from pyro_opflow.training.kriging import Kriging
-from pyro_opflow.training.scaling import MAX_NOISE, MIN_NOISE, NOISE_SHARE
-from pyro_opflow.training.start import likeliest_kernel
+from pyro_opflow.training.scaling import training_noise
+from pyro_opflow.training.start import fit_matern
 from pyro_opflow.training.validation import shuffled
 
 HEAD, PARTS, VALUES_AT_ONCE = 256, 4, 2**18
@@ -40,13 +40,13 @@ class Completion:
         grid, channels = observations.grid, observations.channel_count
         self.observations, self.infers, self.design = observations, infers, design
         noises = enumerate(known[:: grid.size])
-        self.kernels = [likeliest_kernel(observations, *own) for own in noises]
-        self.lengthscale = self.kernels[0][0][:-2].exp()
+        self.kernels = [fit_matern(observations, *own) for own in noises]
+        self.lengthscale = self.kernels[0].lengthscale
         ordering = Ordering(grid, channels, self.lengthscale)
         self.order, self.edges = ordering.staged(ordering.coarse_to_fine(HEAD))
         self.sites = sites_of(grid, channels)[self.order]
         self.channel, self.known = self.order // grid.size, known[:: grid.size]
-        self.white = torch.stack([logs[-1].exp() for logs, _ in self.kernels])
+        self.white = torch.stack([fit.white for fit in self.kernels])
         self.least = self.known
         self.count = neighbour_count(grid.ndim, channels)
         self.values = observations.nearest.nan_to_num(0)[:, self.order].float()
@@ -55,7 +55,7 @@ class Completion:
         """Draws, ``(copy, function, value)``, and the variance of each channel's noise."""
         rows, factor = torch.arange(len(self.values)), self._matern()
         sds = [factor.sd()[self.channel == own].median() for own in range(len(self.known))]
-        least = (NOISE_SHARE * torch.stack(sds)).clamp(MIN_NOISE, MAX_NOISE)
+        least = training_noise(torch.stack(sds))
         self.least = self.known.maximum(least.square())
         self._redraw(rows, factor, self.design.new_zeros(self.design.shape[1], factor.size))
         gaps = self.observations.values.isnan().sum() / self.values.numel()
@@ -79,15 +79,13 @@ class Completion:
         """Independent channels."""
 
         def covariance(index: Tensor) -> Tensor:
-            total, eye = 0, torch.eye(index.shape[-1])
-            for number, (logs, nu) in enumerate(self.kernels):
-                own, (variance, white) = self.channel[index] == number, logs[-2:].exp()
-                nugget = 1e-9 * variance + (0 if self.infers else white)
-                kernel = (
-                    variance * matern(self.sites[index, 1:], logs[:-2].exp(), nu) + nugget * eye
-                )
+            total: Any = 0
+            eye = torch.eye(index.shape[-1])
+            for number, fit in enumerate(self.kernels):
+                own = self.channel[index] == number
+                kernel = fit.covariance(self.sites[index, 1:]) + fit.nugget(self.infers) * eye
                 total = total + kernel * own[..., None] * own[..., None, :]
-            return total  # type: ignore[return-value]
+            return total
 
         tril = torch.linalg.cholesky(covariance(torch.arange(self.edges[0])))
         positions = self.sites[:, 1:] / self.lengthscale

@@ -1,5 +1,7 @@
 """The Matérn process that best explains gappy readings, from which EM starts."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -10,10 +12,25 @@ from pyro_opflow.training.marginal import gaussian
 KERNEL_READINGS, KERNEL_NUMBERS, MAX_VALUES = 32, 300_000, 2**22
 
 
-def likeliest_kernel(
-    observations: Observations, channel: int, noise: Tensor
-) -> tuple[Tensor, float]:
-    """The logs of the length scales, the variance and the white variance; and the smoothness."""
+class MaternFit(NamedTuple):
+    """One channel's Matérn process in the unit cube, and the `white` variance that it leaves."""
+
+    lengthscale: Tensor
+    nu: float
+    variance: Tensor
+    white: Tensor
+
+    def covariance(self, points: Tensor) -> Tensor:
+        """Without the `nugget`."""
+        return self.variance * matern(points, self.lengthscale, self.nu)
+
+    def nugget(self, infers: bool) -> Tensor:
+        """If the model `infers` the noise, the white variance is noise and not the function's."""
+        return 1e-9 * self.variance + (0 if infers else self.white)
+
+
+def fit_matern(observations: Observations, channel: int, noise: Tensor) -> MaternFit:
+    """By maximum likelihood, on a sample of the readings. `noise` is their known variance."""
     grid = observations.grid
     rows = (~observations.nearest.split(grid.size, 1)[channel].isnan()).any(1).nonzero()[:, 0]
     most = min(KERNEL_READINGS, int(observations.counts.max()))
@@ -40,4 +57,5 @@ def likeliest_kernel(
         )
 
     logs, nu = likeliest(loss, places.shape[-1], [0.0, -4.0], [(-8.0, 5.0), (-20.0, 2.0)])
-    return logs.to(noise), nu
+    logs = logs.to(noise)
+    return MaternFit(logs[:-2].exp(), nu, *logs[-2:].exp())

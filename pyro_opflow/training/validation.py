@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from pyro_opflow.data.source import MIN_EXAMPLES
+from pyro_opflow.training.loop import TOLERANCE
 
 MIN_GROUPS = 4
 HELD_OUT_SHARE, MAX_HELD_OUT = 0.15, 3000
@@ -59,3 +60,8 @@ def hold_out(kinds: Tensor) -> Tensor:
     totals = turns.bincount().cumsum(0)[:-2]
     wanted = max(min(HELD_OUT_SHARE * len(kinds), MAX_HELD_OUT), 2)
     return turns <= (totals - wanted).abs().where(totals > 1, torch.inf).argmin()
+
+
+def is_clear_gain(gains: Tensor) -> bool:
+    """Whether the held-out functions' mean gain exceeds its standard error and the `TOLERANCE`."""
+    return bool(gains.mean() > max(gains.std() / len(gains) ** 0.5, TOLERANCE))

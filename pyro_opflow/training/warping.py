@@ -13,6 +13,7 @@ from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.kernels import Kernel
 from pyro_opflow.flows.warp import SPACING, Warp, knots
 from pyro_opflow.training.atoms import varying
+from pyro_opflow.training.examples import freed
 from pyro_opflow.training.scaling import usable
 
 MIN_FLOOR_SHARE = 0.25
@@ -46,7 +47,7 @@ def warp_for(
 
 def scores_of(warp: Warp, values: Tensor, grid: Domain, varies: Tensor) -> Tensor:
     """Values on a crowded floor or ceiling get scores beyond it."""
-    scores = torch.cat([warp.free(rows.double()) for rows in values.split(256)])
+    scores = freed(values, [warp])
     parts = (part.split(grid.size, -1) for part in (scores, values, varies))
     for whole, channel, kept in zip(*parts, strict=True):
         channel, points = channel[:, kept], grid.unit_points.to(scores)[kept]

@@ -8,7 +8,7 @@ from torch.nn.functional import one_hot
 
 from pyro_opflow.flows.bijections import Spline
 from pyro_opflow.flows.flow import Flow
-from pyro_opflow.flows.warp import Warp
+from pyro_opflow.flows.warp import warp_among
 from pyro_opflow.transport.flow import MAX_HEAD, FlowTransport, Knots
 from pyro_opflow.transport.surrogate import MAX_NUMBERS, Surrogate
 from pyro_opflow.transport.unwarp import unwarp
@@ -97,7 +97,7 @@ def _mean_squares(flow: Flow, noise: Tensor) -> Tensor:
 def unwarped(flow: Flow, design: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
     """Under a warp, the values no longer follow the features."""
     colour, units, rest = flow.colour, flow.units, flow.output
-    if not any(isinstance(layer, Warp) for layer in rest):
+    if warp_among(rest) is None:
         return design, values
     precise, size = colour.in_float64(), design.shape[-1]
 
