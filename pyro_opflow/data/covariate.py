@@ -15,7 +15,7 @@ import xarray as xr
 from torch import Tensor
 
 from pyro_opflow.arrays import as_floats, tensors_in
-from pyro_opflow.data.labelled import Labelled, brief
+from pyro_opflow.data.labelled import Labelled, brief, label_text
 from pyro_opflow.data.matching import along
 from pyro_opflow.data.points import Times
 from pyro_opflow.data.stations import among, coordinates_of, has_places
@@ -301,10 +301,8 @@ def _name_of(zone: Any) -> str:
 
 
 def _spelled(label: Any) -> str:
-    """A whole number is the same label whether or not a gap has made floats of its column."""
-    if isinstance(label, float | np.floating):
-        return f"{label:.7g}" if label % 1 else str(int(label))
-    return str(label)
+    """To seven digits, so that a number matches in float32 and in float64."""
+    return label_text(label, ".7g")
 
 
 def _lists(**arrays: np.ndarray) -> dict[str, Any]:

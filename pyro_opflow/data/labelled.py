@@ -147,6 +147,13 @@ def named_among(labels: pd.Index) -> np.ndarray:
     return np.array([not own and is_text([x]) for x, own in zip(labels, dated, strict=True)])
 
 
+def label_text(label: Any, fraction_format: str = "") -> str:
+    """A whole number is the same label whether or not a gap has made floats of its column."""
+    if isinstance(label, float | np.floating):
+        return str(int(label)) if float(label).is_integer() else format(label, fraction_format)
+    return str(label)
+
+
 def brief(labels: pd.Index) -> str:
     shown = list(labels) if len(labels) <= 6 else [*labels[:4], "...", labels[-1]]
     return f"[{', '.join(f'{x:.8g}' if isinstance(x, float) else str(x) for x in shown)}]"

@@ -31,6 +31,11 @@ class Readings(NamedTuple):
     def present(self) -> Tensor:
         return self.stencil.weights.any(0)
 
+    @property
+    def at_points(self) -> Tensor:
+        """Which readings lie so near a grid point that they count as readings of it."""
+        return self.stencil.weights.amax(0) > 1 - NEAR
+
     def variances(self, noise: Tensor) -> Tensor:
         """Of the errors, given the variance of the `noise` at each value; 1 in spare places."""
         return (noise[self.stencil.corners[0]] + self.missed).where(self.present, 1)
@@ -88,10 +93,7 @@ class Observations:
     def tidied(self) -> Observations:
         """A `listing` in any order, with a reading of each grid point moved into `values`."""
         stencil, values = self.others.stencil, self.others.values
-        cells, on_grid = (
-            self.owners * self.size + stencil.nearest,
-            stencil.weights.amax(0) > 1 - NEAR,
-        )
+        cells, on_grid = self.owners * self.size + stencil.nearest, self.others.at_points
         # One number tells apart the points that are nearest to one grid point.
         marks = torch.arange(len(stencil.weights)).to(stencil.weights).sin()
         offsets = (marks @ (stencil.weights * (1 + stencil.corners).sqrt())).where(~on_grid, 0)
@@ -110,7 +112,7 @@ class Observations:
 
     def averaged(self) -> Observations:
         """With the mean in place of repeated readings of a grid point."""
-        repeats = self.others.stencil.weights.amax(0) > 1 - NEAR
+        repeats = self.others.at_points
         if not repeats.any():
             return self
         return replace(self.keeping(~repeats), values=self.keeping(repeats).nearest)

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 import xarray as xr
 
-from pyro_opflow.data.labelled import Dim, brief
+from pyro_opflow.data.labelled import Dim, brief, label_text
 from pyro_opflow.domains.domain import globe_among
 from pyro_opflow.domains.interpolation import nearest
 from pyro_opflow.domains.points import Points, decoded
@@ -78,12 +78,8 @@ def by_label(labels: Any, points: Points) -> np.ndarray | None:
     """None unless all of them are known. A number matches its text, as a file's header has it."""
     labels = labels.values if isinstance(labels, xr.DataArray) else labels
     codes, distinct = pd.factorize(decoded(pd.Index(labels)), use_na_sentinel=False)
-    found = points.labels.map(_spelled).get_indexer(distinct.map(_spelled))[codes]
+    found = points.labels.map(label_text).get_indexer(distinct.map(label_text))[codes]
     return found if (found >= 0).all() else None
-
-
-def _spelled(label: Any) -> str:
-    return str(int(label) if isinstance(label, float) and label.is_integer() else label)
 
 
 def coordinates_of(dim: Dim, points: Points) -> pd.DataFrame | None:

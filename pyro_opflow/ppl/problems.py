@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyro_opflow.data.observations import NEAR, Observations
+from pyro_opflow.data.observations import Observations
 from pyro_opflow.domains.detail import Detail
 from pyro_opflow.domains.interpolation import Stencil
 from pyro_opflow.domains.sizes import MAX_DENSE
@@ -68,7 +68,7 @@ class Knowledge:
         self.detail, flow, points = prior.detail, prior.flow, prior.grid.size
         noise, sd = (own.to(noise).repeat_interleave(points) for own in (noise, self.detail.sd))
         stencil, is_exact = observations.others.stencil, noise == 0
-        repeats = (stencil.weights.amax(0) > 1 - NEAR) & is_exact[stencil.corners[0]]
+        repeats = observations.others.at_points & is_exact[stencil.corners[0]]
         self.exact = observations.keeping(repeats).nearest.where(is_exact, torch.nan)
         floor = depth = torch.full_like(sd, torch.nan).expand_as(self.exact)
         if isinstance(flow, Flow):
