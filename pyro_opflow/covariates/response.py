@@ -44,17 +44,17 @@ class Context(nn.Module):
         return Context(*(part.reshape(-1, part.shape[-1])[rows] for part in self.parts))
 
 
-class Clues(NamedTuple):
+class Predictors(NamedTuple):
     """What a `Refiner` works from.
 
     :ivar local: ``(..., point, channel)``: the covariates that are functions on the grid.
-    :ivar scores: The components of the kernel regression's mean, and `doubt` its variance.
+    :ivar scores: The components of the kernel regression's mean, and `mean_variance` its variance.
     """
 
     features: Tensor
     local: Tensor
     scores: Tensor
-    doubt: Tensor
+    mean_variance: Tensor
 
 
 class Refiner(nn.Module):
@@ -158,7 +158,7 @@ class Response(nn.Module):
 
     def _known(self, rows: Tensor) -> Context:
         features, local = encoded(self.encoders, rows)
-        return self.context(Clues(features, local, *self.regression(features)))
+        return self.context(Predictors(features, local, *self.regression(features)))
 
     def _borrowed(self, rows: Tensor) -> Context:
         """The mean and spread over the values that the most similar examples had in those gaps."""
@@ -182,14 +182,14 @@ class Response(nn.Module):
         size = 64 * max(len(self.centre), width) + 4 * len(self.regression.centres)
         return 1 + NUMBERS_AT_ONCE // size
 
-    def context(self, clues: Clues) -> Context:
-        code = code_of(clues).to(self.span).clamp(*self.span)
+    def context(self, predictors: Predictors) -> Context:
+        code = code_of(predictors).to(self.span).clamp(*self.span)
         loc, scale = (
-            clues.scores.to(code) @ self.regression.basis,
-            (1 + clues.doubt).sqrt().to(code),
+            predictors.scores.to(code) @ self.regression.basis,
+            (1 + predictors.mean_variance).sqrt().to(code),
         )
         if self.refiner:
-            loc, log_scale = self.refiner(code, clues.local.to(code), loc)
+            loc, log_scale = self.refiner(code, predictors.local.to(code), loc)
             scale = scale * log_scale.exp()
         return Context(loc + scale * self.centre, scale.expand_as(loc), code)
 
@@ -219,5 +219,7 @@ def encoded(encoders: Sequence[Encoder], rows: Tensor) -> tuple[Tensor, Tensor]:
     return features, torch.cat(curves or [features[:, None, :0]], -1).float()
 
 
-def code_of(clues: Clues) -> Tensor:
-    return torch.cat([clues.features.to(clues.scores), clues.scores[..., :LEADING]], -1)
+def code_of(predictors: Predictors) -> Tensor:
+    return torch.cat(
+        [predictors.features.to(predictors.scores), predictors.scores[..., :LEADING]], -1
+    )

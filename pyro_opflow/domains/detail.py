@@ -33,11 +33,14 @@ class Detail:
         kernels = [Kernel.fit(values, grid.unit_points) for values in channels]
         scale = torch.stack([values.std(0) for values in channels])
         detail = cls(grid, kernels, scale, scale.square().mean(1).sqrt())
-        bends, points = bends_of(grid), grid.unit_points
+        differences, points = second_differences(grid), grid.unit_points
         for channel, values in enumerate(channels):
-            seen = sum(bent(values, *bend).square().mean(0) for bend in bends)
+            seen = sum(
+                differenced(values, *difference).square().mean(0) for difference in differences
+            )
             parts = [
-                detail._combined(channel, points[i, None], w[..., None])[:, 0, 0] for i, w in bends
+                detail._combined(channel, points[i, None], w[..., None])[:, 0, 0]
+                for i, w in differences
             ]
             detail.scale[channel] = (seen / torch.stack(parts).sum(0).clamp(min=1e-15)).sqrt()
         return detail
@@ -114,24 +117,24 @@ class Detail:
         )
 
 
-def bent(values: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    """One of the `bends_of` a domain, applied to ``(function, point)`` values."""
+def differenced(values: Tensor, index: Tensor, weights: Tensor) -> Tensor:
+    """One of the `second_differences` a domain, applied to ``(function, point)`` values."""
     pairs = zip(index.to(values.device), weights.to(values), strict=True)
     return sum(values[:, own] * weight for own, weight in pairs)  # type: ignore[return-value]
 
 
-def bends_of(grid: Domain) -> list[tuple[Tensor, Tensor]]:
+def second_differences(grid: Domain) -> list[tuple[Tensor, Tensor]]:
     """Each value less its neighbours' guess, as indices and weights: in a box, for each axis."""
     if not grid.is_box or max(grid.shape) < 3:
         points, own = grid.unit_points, torch.arange(grid.size, device="cpu")[None]
         corners, weights = scattered(points, points, grid.ndim, skip=1)
         return [(torch.cat([own, corners]), torch.cat([torch.ones_like(weights[:1]), -weights]))]
-    bends, flat = [], torch.arange(grid.size, device="cpu").view(grid.shape)
+    differences, flat = [], torch.arange(grid.size, device="cpu").view(grid.shape)
     for axis, size in enumerate(grid.shape):
         if size > 2:
             middle = torch.arange(size, device="cpu").clamp(1, size - 2)
             index = torch.stack([flat.index_select(axis, middle + s).flatten() for s in (-1, 0, 1)])
             left, own, right = grid.points[index, axis]
             share = (own - left) / (right - left)
-            bends.append((index, torch.stack([share - 1, torch.ones_like(share), -share])))
-    return bends
+            differences.append((index, torch.stack([share - 1, torch.ones_like(share), -share])))
+    return differences

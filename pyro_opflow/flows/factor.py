@@ -28,15 +28,15 @@ class Factor(nn.Module):
         return _take(self.predict(_take(white, self.order)), self.rank)
 
     def whiten(self, values: Tensor) -> Tensor:
-        """The inverse of `colour`: each value's surprise given the earlier ones."""
-        return _take(self.surprises(_take(values, self.order)), self.rank)
+        """The inverse of `colour`: each value's innovation, given the earlier ones."""
+        return _take(self.innovations(_take(values, self.order)), self.rank)
 
     @torch.enable_grad()
-    def transposed(self, slopes: Tensor) -> Tensor:
+    def transposed(self, gradient: Tensor) -> Tensor:
         """The transpose of `colour`."""
-        white = torch.zeros_like(slopes, requires_grad=True)
+        white = torch.zeros_like(gradient, requires_grad=True)
         # Given `grad_outputs`, torch would take a quarter of a second to import sympy.
-        return torch.autograd.grad(self.colour(white).flatten() @ slopes.flatten(), white)[0]
+        return torch.autograd.grad(self.colour(white).flatten() @ gradient.flatten(), white)[0]
 
     def log_det(self) -> Tensor:
         """The log-determinant of `colour`."""
@@ -48,11 +48,11 @@ class Factor(nn.Module):
         """The mean of all values, given the `first` entries of the white noise."""
         raise NotImplementedError
 
-    def surprises(self, values: Tensor) -> Tensor:
+    def innovations(self, values: Tensor) -> Tensor:
         raise NotImplementedError
 
     def whitening(self) -> Any:
-        """`surprises` as a sparse matrix of SciPy's."""
+        """`innovations` as a sparse matrix of SciPy's."""
         raise NotImplementedError
 
     def sd(self, known: int | None = None) -> Tensor:
@@ -79,7 +79,7 @@ class DenseFactor(Factor):
     def predict(self, first: Tensor) -> Tensor:
         return torch.einsum("...j,...ij->...i", first, self.tril[..., : first.shape[-1]])
 
-    def surprises(self, values: Tensor) -> Tensor:
+    def innovations(self, values: Tensor) -> Tensor:
         if self.tril.ndim == 2:  # One solve for all rows, not a copy of the factor for each.
             rows = values.reshape(-1, values.shape[-1])
             white = torch.linalg.solve_triangular(self.tril.mT, rows, upper=True, left=False)

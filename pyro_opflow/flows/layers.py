@@ -49,8 +49,8 @@ class Colour(Layer):
         parts = self._parts(y)
         return self.factor.whiten(parts).flatten(-2), -parts.shape[-2] * self.factor.log_det()
 
-    def transposed(self, slopes: Tensor) -> Tensor:
-        return self.factor.transposed(self._parts(slopes)).flatten(-2)
+    def transposed(self, gradient: Tensor) -> Tensor:
+        return self.factor.transposed(self._parts(gradient)).flatten(-2)
 
     def in_float64(self) -> "Colour":
         """A copy that no gradient flows back from."""

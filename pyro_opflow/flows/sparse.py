@@ -92,13 +92,13 @@ class SparseFactor(Factor):
             values = torch.cat([values, own[..., start:stop] + around.sum(-1)], -1)
         return values
 
-    def surprises(self, values: Tensor) -> Tensor:
+    def innovations(self, values: Tensor) -> Tensor:
         head, rest = values.tensor_split([self.head.size], -1)
         if self._is_plain(values):
             means = self.means(_table(values), slice(None)).T.reshape(rest.shape)
         else:
             means = (values[..., self.neighbours] * self.weights).sum(-1)
-        return torch.cat([self.head.surprises(head), (rest - means) / self.spread], -1)
+        return torch.cat([self.head.innovations(head), (rest - means) / self.spread], -1)
 
     def whitening(self) -> Any:
         from scipy.sparse import csr_array, vstack  # Slow to import.
@@ -177,8 +177,8 @@ class _Sweep(torch.autograd.Function):
         return table.T.reshape(terms.shape)
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        return _Sweep.apply(slopes[0], context.factor, not context.transposed), None, None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _Sweep.apply(gradients[0], context.factor, not context.transposed), None, None
 
 
 def _table(values: Tensor) -> Tensor:

@@ -141,20 +141,20 @@ def _slowest_direction(draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     which its paths' means differ most, and the other half is measured along it.
     """
     shares = []
-    for seekers, judges in (
+    for searched, held_out in (
         (draws[:, :, ::2], draws[:, :, 1::2]),
         (draws[:, :, 1::2], draws[:, :, ::2]),
     ):
-        means = seekers.mean(-1)
+        means = searched.mean(-1)
         rank = max(1, min(DIRECTIONS, means.shape[1], means.shape[2] // 4))
         basis = torch.svd_lowrank(means - means.mean(-1, keepdim=True), rank)[0]
-        paths = torch.einsum("pvwd,pvr->prwd", seekers, basis).double()
+        paths = torch.einsum("pvwd,pvr->prwd", searched, basis).double()
         paths = paths - paths.mean((2, 3), keepdim=True)
         variances, axes = torch.linalg.eigh(paths.flatten(2) @ paths.flatten(2).mT)
         axes = axes * (variances + 1e-6 * variances[:, -1:] + 1e-30).rsqrt()[:, None]
         apart = axes.mT @ paths.mean(-1)
         direction = basis @ (axes @ torch.linalg.eigh(apart @ apart.mT)[1][..., -1:]).to(basis)
-        shares.append(_between(torch.einsum("pvwd,pvr->prwd", judges, direction)).nan_to_num(0))
+        shares.append(_between(torch.einsum("pvwd,pvr->prwd", held_out, direction)).nan_to_num(0))
     places = torch.einsum("pvw,pvr->pw", draws.mean(-1), direction)
     return (shares[0] + shares[1]) / 2, direction.abs().argmax(1), places
 

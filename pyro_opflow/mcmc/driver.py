@@ -119,7 +119,7 @@ def drive(
         while True:
             while run.is_warming_up or len(run.draws) < run.progress.length:
                 watch(run := advance(run, sampler), figures)
-            figures, passed = _judge(run, sampler)
+            figures, passed = _diagnose(run, sampler)
             if passed.all() or sampler.steps:
                 break
             if passed.any():
@@ -137,7 +137,7 @@ def drive(
     except (OutOfTime, KeyboardInterrupt) as reason:
         ending = Ending.TIME if isinstance(reason, OutOfTime) else Ending.INTERRUPT
         run = run._replace(draws=max(run.draws, run.discarded, key=len))
-        figures = _judge(run, sampler)[0] if len(run.draws) >= MIN_LENGTH else None
+        figures = _diagnose(run, sampler)[0] if len(run.draws) >= MIN_LENGTH else None
         yield _outcome(active, run, sampler, figures, ending)
     else:
         yield _outcome(active, run, sampler, figures, Ending.STEPS if sampler.steps else None)
@@ -178,7 +178,7 @@ def _first_length(state: State, sampler: Sampler) -> int:
     return max(LENGTH, math.ceil(2 * sampler.ess / state.position.shape[1]))
 
 
-def _judge(run: Run, sampler: Sampler) -> tuple[Diagnostics, Tensor]:
+def _diagnose(run: Run, sampler: Sampler) -> tuple[Diagnostics, Tensor]:
     values, info = run.paths()
     figures = diagnose(values, info.diverging, sampler.chains)
     return figures, _passes(figures, sampler)

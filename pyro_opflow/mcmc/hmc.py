@@ -43,9 +43,9 @@ def hmc(
         y, momentum = _rotate(y, momentum + (angle if step else angle / 2) * force, angle)
         end = State.at(potential, metric.from_standard(y), state.beta, exact=step == steps - 1)
         force = _force(end, metric, y)
-    heating = half_square(momentum + angle / 2 * force) - kinetic
-    log_ratio = end.log_density - state.log_density - heating
-    blocked = end.log_likelihood.isinf() & (heating < DIVERGENCE)
+    kinetic_change = half_square(momentum + angle / 2 * force) - kinetic
+    log_ratio = end.log_density - state.log_density - kinetic_change
+    blocked = end.log_likelihood.isinf() & (kinetic_change < DIVERGENCE)
     # Far out, rounding can make a density seem huge. The way back would be refused too.
     diverging = ~blocked & ~(log_ratio.abs() < DIVERGENCE)
     if jitter:

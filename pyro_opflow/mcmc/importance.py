@@ -104,9 +104,15 @@ class Proposals(NamedTuple):
         parts = [
             target(own, gradient=False) for own in position.split(1 + width // len(position), 1)
         ]
-        fits, values = (torch.cat([part[i] for part in parts], 1) for i in (0, 2))  # type: ignore[misc]
-        fits = fits.nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE)
-        return cls(position, values.nan_to_num(0, 0, 0), fits, 0 * fits + math.log(count), count)
+        log_likelihood, values = (torch.cat([part[i] for part in parts], 1) for i in (0, 2))  # type: ignore[misc]
+        log_likelihood = log_likelihood.nan_to_num(IMPOSSIBLE, IMPOSSIBLE, IMPOSSIBLE)
+        return cls(
+            position,
+            values.nan_to_num(0, 0, 0),
+            log_likelihood,
+            0 * log_likelihood + math.log(count),
+            count,
+        )
 
     def extended(self, target: Target, count: int, width: int) -> Proposals:
         student = Student.fit(self.position[..., :FITTED], self.log_weights, count)
@@ -116,9 +122,11 @@ class Proposals(NamedTuple):
         for earlier in self.students:
             mixture = mixture.logaddexp(earlier.log_ratio(new.position))
         pairs = zip(self[:4], (*new[:3], mixture), strict=True)
-        position, values, fits, mixture = (torch.cat(pair, 1) for pair in pairs)
+        position, values, log_likelihood, mixture = (torch.cat(pair, 1) for pair in pairs)
         mixture = mixture.logaddexp(student.log_ratio(position))
-        return Proposals(position, values, fits, mixture, self.plain, (*self.students, student))
+        return Proposals(
+            position, values, log_likelihood, mixture, self.plain, (*self.students, student)
+        )
 
     @property
     def log_weights(self) -> Tensor:

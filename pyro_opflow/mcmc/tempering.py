@@ -22,28 +22,33 @@ class NoStart(ValueError):
 def start(potential: Potential, like: Tensor, chains: int, pool: int) -> State:
     """Walkers, shaped `like`, chosen from up to `pool` times as many draws of the prior."""
     ones = like.new_ones(len(like), 1, dtype=torch.float64)
-    positions, fits, size = [], [], like.shape[1] // chains
+    positions, log_likelihoods, size = [], [], like.shape[1] // chains
     for count in range(1, SEARCH * pool + 1):
         position = torch.randn_like(like) if 2 * count <= SEARCH * pool else _extreme(like)
-        fit = State.at(potential, position, ones, gradient=False).log_likelihood
+        log_likelihood = State.at(potential, position, ones, gradient=False).log_likelihood
         # Points of no density are dropped, so that a long search takes no memory.
-        useful = fit.isfinite().any(0)
+        useful = log_likelihood.isfinite().any(0)
         positions.append(position[:, useful])
-        fits.append(fit[:, useful])
-        fit = torch.cat(fits, 1)
-        found = int(fit.isfinite().sum(1).min())
+        log_likelihoods.append(log_likelihood[:, useful])
+        log_likelihood = torch.cat(log_likelihoods, 1)
+        found = int(log_likelihood.isfinite().sum(1).min())
         enough = count >= pool and (found >= size or 2 * count >= SEARCH * pool)
-        if found and (enough or (_effective(fit) >= like.shape[1] / 2).all()):
+        if found and (enough or (_effective(log_likelihood) >= like.shape[1] / 2).all()):
             break
     else:
         raise NoStart
     position = torch.cat(positions, 1)
-    order = torch.arange(chains * -(-fit.shape[1] // chains), device=fit.device) % fit.shape[1]
+    order = (
+        torch.arange(chains * -(-log_likelihood.shape[1] // chains), device=log_likelihood.device)
+        % log_likelihood.shape[1]
+    )
     order = order.view(-1, chains).T.flatten()  # Dealt to the chains in turn.
-    if not fit[:, order].unflatten(1, (chains, -1)).isfinite().any(-1).all():
+    if not log_likelihood[:, order].unflatten(1, (chains, -1)).isfinite().any(-1).all():
         order, chains = order.unique(), 1
-    beta = next_increment(fit[:, order], ones, chains, min(0.5, like.shape[1] / 2 / found))
-    chosen = order[resample(beta * fit[:, order], chains, like.shape[1])]
+    beta = next_increment(
+        log_likelihood[:, order], ones, chains, min(0.5, like.shape[1] / 2 / found)
+    )
+    chosen = order[resample(beta * log_likelihood[:, order], chains, like.shape[1])]
     return State.at(potential, position.take_along_dim(chosen[..., None], 1), beta)
 
 
@@ -88,11 +93,11 @@ def drop_stragglers(state: State, chains: int) -> State:
 
 def next_increment(log_likelihood: Tensor, room: Tensor, chains: int, share: float) -> Tensor:
     """The largest rise of beta, up to `room`, that keeps a `share` of the walkers effective."""
-    aim = share * log_likelihood.isfinite().sum(1, keepdim=True)
+    target_ess = share * log_likelihood.isfinite().sum(1, keepdim=True)
 
     def is_enough(log_share: Tensor) -> Tensor:
         log_weights = (room * log_share.exp() * log_likelihood).unflatten(1, (chains, -1))
-        return _effective(log_weights).sum(1, keepdim=True) >= aim
+        return _effective(log_weights).sum(1, keepdim=True) >= target_ess
 
     low, high = torch.full_like(room, -80.0), torch.zeros_like(room)
     whole = is_enough(high)

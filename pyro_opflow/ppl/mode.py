@@ -21,26 +21,26 @@ def find_mode(potential: ModelPotential) -> tuple[Tensor, Tensor]:
     density, structure = potential.density, potential.structure
 
     def best(position: Tensor, count: int) -> Tensor:
-        heights = density(position)[0].nan_to_num(*[-torch.inf] * 3)
-        if not heights.isfinite().any():
+        log_densities = density(position)[0].nan_to_num(*[-torch.inf] * 3)
+        if not log_densities.isfinite().any():
             raise ModelError(no_start(potential))
-        return position[heights.topk(min(count, int(heights.isfinite().sum()))).indices]
+        return position[log_densities.topk(min(count, int(log_densities.isfinite().sum()))).indices]
 
     def climb(start: Tensor, steps: int) -> tuple[Tensor, bool]:
         from scipy.optimize import minimize  # Slow to import.
 
         first = float(density(start)[0].sum())
 
-        def depth(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            heights, gradient, _ = density(torch.from_numpy(flat).to(start).view(start.shape))
-            if gradient is None or not heights.isfinite().all():
+        def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            log_densities, gradient, _ = density(torch.from_numpy(flat).to(start).view(start.shape))
+            if gradient is None or not log_densities.isfinite().all():
                 return WALL, np.zeros_like(flat)
-            slope = gradient.nan_to_num(0, 0, 0).double().flatten().numpy(force=True)
-            return first - float(heights.sum()), -slope
+            flat_gradient = gradient.nan_to_num(0, 0, 0).double().flatten().numpy(force=True)
+            return first - float(log_densities.sum()), -flat_gradient
 
         options = {"maxiter": steps, "maxcor": MEMORY, "ftol": 0, "gtol": 1e-4, "maxls": 40}
         flat = start.double().flatten().numpy(force=True)
-        found = minimize(depth, flat, method="L-BFGS-B", jac=True, options=options)
+        found = minimize(loss, flat, method="L-BFGS-B", jac=True, options=options)
         left = found.jac @ found.hess_inv.matvec(found.jac) / 2  # By the search's own curvature.
         return torch.from_numpy(found.x).to(start).view(start.shape), left < SLACK
 

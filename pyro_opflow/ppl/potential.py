@@ -54,13 +54,13 @@ class ModelPotential:
         if self.anchor and gradient:
             batches = [(1.0, random_batch(self.structure))]
             tilt = self.anchor[1] - self._likelihood_gradient(self.anchor[0], batches)
-            total, slope, values = evaluate(partial(function, tilt=tilt), batches=batches)
+            total, grad, values = evaluate(partial(function, tilt=tilt), batches=batches)
             total = evaluate(function, gradient=False)[0] if exact else total
         else:
-            total, slope, values = evaluate(function, gradient=gradient)
+            total, grad, values = evaluate(function, gradient=gradient)
         if values.shape[1] == 1 and not termwise:  # The model may have failed for all walkers.
             values = values.expand(-1, sum(s.value.numel() for s in self.structure.kept.values()))
-        return total[None], None if slope is None else slope[None], values[None]
+        return total[None], None if grad is None else grad[None], values[None]
 
     @cached_property
     def work(self) -> int:

@@ -89,7 +89,7 @@ class Program:
         :param batches: By default, all the readings.
         """
         totals: Any = 0
-        slopes: Any = 0
+        grads: Any = 0
         room = capacity(x.device) * WORK_PER_CALL * (1 if gradient else 4) / work
         for share, stack in batches or self.batches:
             fitting = room / depth(stack)
@@ -102,9 +102,9 @@ class Program:
             values = next((part[2] for part in parts if part), x[:, :1])
             like = x[:1, 0].double(), x[:1, : x.shape[1] * gradient], values[:1]
             failed = [torch.full_like(part, torch.nan) for part in like]
-            total, slope, others = map(torch.cat, zip(*(p or failed for p in parts), strict=True))
-            totals, slopes = totals + share * total, slopes + share * slope
-        return totals, slopes if gradient else None, others
+            total, grad, others = map(torch.cat, zip(*(p or failed for p in parts), strict=True))
+            totals, grads = totals + share * total, grads + share * grad
+        return totals, grads if gradient else None, others
 
     def _rows(
         self, function: Callable, x: Tensor, rows: slice, stack: Batch, gradient: bool
@@ -114,8 +114,8 @@ class Program:
             return [None]
         try:
             total, others = function(leaf, rows, stack)
-            slope = _gradient(total, leaf) if gradient else leaf[:, :0]
-            return [(total.detach(), slope.detach(), others.detach())]
+            grad = _gradient(total, leaf) if gradient else leaf[:, :0]
+            return [(total.detach(), grad.detach(), others.detach())]
         except Exception as error:
             if not is_failure(error):
                 raise

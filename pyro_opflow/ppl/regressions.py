@@ -64,9 +64,13 @@ class Batched:
             raise OutOfTime
         with torch.set_grad_enabled(gradient):
             leaf = position.detach().requires_grad_(gradient)
-            values, fits = self.evaluate(leaf.transpose(0, 1))
-            slope = torch.autograd.grad(fits.sum() + 0 * leaf.sum(), leaf)[0] if gradient else None
-        return fits.detach().T, slope, values.detach().transpose(0, 1)
+            values, log_likelihood = self.evaluate(leaf.transpose(0, 1))
+            grad = (
+                torch.autograd.grad(log_likelihood.sum() + 0 * leaf.sum(), leaf)[0]
+                if gradient
+                else None
+            )
+        return log_likelihood.detach().T, grad, values.detach().transpose(0, 1)
 
     def near(self, state: State) -> tuple[Any, State]:
         return self, state

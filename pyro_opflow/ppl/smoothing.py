@@ -67,14 +67,14 @@ class Step(Batched):
         ancestor = (torch.special.ndtr(noise[..., 0].detach()) * count).long().clamp(0, count - 1)
         before = self.history[problems, ancestor]
         flow = self.transition.after(before, self.contexts[0]) if count > 1 else None
-        u, fits = self.own.evaluate(noise[..., 1:], flow)
-        twist = 0 * fits
+        u, log_likelihood = self.own.evaluate(noise[..., 1:], flow)
+        twist = 0 * log_likelihood
         if self.ahead:
             flow = self.transition.after(appended(before, u), self.contexts[1])
             middle = noise.new_zeros(*noise.shape[:2], self.ahead.like.shape[-1])
             twist = self.ahead.evaluate(middle, flow)[1]
         notes = torch.stack([twist.to(u), ancestor.to(u)], -1)
-        return torch.cat([u, notes], -1), fits + twist - self.twists[problems, ancestor]
+        return torch.cat([u, notes], -1), log_likelihood + twist - self.twists[problems, ancestor]
 
     def take(self, problems: Tensor) -> Step:
         return replace(
@@ -222,18 +222,20 @@ class Smoother(Consecutive):
         tried = torch.cat(
             [start[None], torch.randint_like(start.expand(MOVES, -1), len(own.twist))]
         )
-        before, fits = own.history[tried], -own.twist[tried]
+        before, log_densities = own.history[tried], -own.twist[tried]
         for row, u in future:
             context = self.context_of(start.new_tensor(row))
             white, log_det = self.transition.after(before, context).pull(
                 u.unflatten(-1, self.prior.packed_shape)
             )
-            fits = fits + log_det + white_log_prob(white, len(self.prior.packed_shape))
+            log_densities = (
+                log_densities + log_det + white_log_prob(white, len(self.prior.packed_shape))
+            )
             before = appended(before, u.expand(1 + MOVES, -1, -1))
-        chosen, fit = tried[0], fits[0]
-        for other, new in zip(tried[1:], fits[1:], strict=True):
-            accepted = torch.rand_like(fit).log() < new - fit
-            chosen, fit = other.where(accepted, chosen), new.where(accepted, fit)
+        chosen, log_density = tried[0], log_densities[0]
+        for other, new in zip(tried[1:], log_densities[1:], strict=True):
+            accepted = torch.rand_like(log_density).log() < new - log_density
+            chosen, log_density = other.where(accepted, chosen), new.where(accepted, log_density)
         return chosen
 
 

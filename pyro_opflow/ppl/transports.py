@@ -53,10 +53,13 @@ def refitted(
             continue
         if candidate := _fitted(potential, name, sample):
             carried = potential.carry(position, candidate, name)
-            fits = candidate(carried[None], gradient=False)[0][0]
+            new_log_likelihood = candidate(carried[None], gradient=False)[0][0]
             # The mean log likelihood is the walkers' divergence from the map, up to a constant.
-            if fits.isfinite().all() and (log_likelihood - fits).mean() > MIN_GAIN:
-                potential, position, log_likelihood = candidate, carried, fits
+            if (
+                new_log_likelihood.isfinite().all()
+                and (log_likelihood - new_log_likelihood).mean() > MIN_GAIN
+            ):
+                potential, position, log_likelihood = candidate, carried, new_log_likelihood
     return None if potential is first else (potential, position)
 
 

@@ -120,8 +120,8 @@ class Windows(Consecutive):
         slopes = self._slopes()
         x = self.transition.flow.units.loc[self.values].double()[None]
         for done in range(ROUNDS + 1):
-            _, surprises, sd = self._terms(x, sketches=True)
-            offsets = surprises.flatten(1).T.numpy(force=True) - slopes @ x.T.numpy(force=True)
+            _, residuals, sd = self._terms(x, sketches=True)
+            offsets = residuals.flatten(1).T.numpy(force=True) - slopes @ x.T.numpy(force=True)
             # The first round's gaps are mere placeholders, which say nothing of the scales.
             variances = sd.square().mean(0).flatten().numpy(force=True) + offsets.var(1)
             weights = variances**-0.5 if done else np.ones_like(variances)
@@ -180,7 +180,7 @@ class Windows(Consecutive):
             yield own, self.transition.after(u[:, self.before[self.rows[own]]], context)
 
     def _terms(self, x: Tensor, sketches: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-        """Each function's log density; and for `sketches`, its innovations' surprises and sd."""
+        """Each function's log density; and for `sketches`, its innovations' residuals and sd."""
         if time.monotonic() > self.deadline:
             raise OutOfTime
         free, u = self._functions(x)

@@ -19,7 +19,7 @@ SHRINKAGES = (0.0, 0.003, 0.03, 0.1, 0.3, 0.6, 0.85, 1.0)
 FOLDS, ENOUGH_VALIDATION = 5, 200_000  # Folds stop once they have scored this many values.
 LOCAL_EXAMPLES = 4000
 FIRST_LOCAL, LOCAL_GAIN = 16, 0.02  # A turn in the order; and nats for each value.
-TELLING, FAINT, COHERENT = 12, 1e-3, 0.15
+PIVOTS, FAINT, COHERENT = 12, 1e-3, 0.15
 
 
 def covariance_of(values: Tensor) -> Tensor:
@@ -27,12 +27,12 @@ def covariance_of(values: Tensor) -> Tensor:
     return sum((b - mean).T @ (b - mean) for b in values.split(2048)) / (len(values) - 1)  # type: ignore[return-value]
 
 
-def telling_first(values: Tensor, candidates: Tensor) -> Tensor:
+def pivots_first(values: Tensor, candidates: Tensor) -> Tensor:
     """The columns, after the few `candidates` that each explain most of what earlier ones leave."""
     order = torch.arange(values.shape[1], device=values.device)
     covariance = covariance_of(values[:: max(1, len(values) // 4000)])
     first: list[int] = []
-    for _ in range(min(TELLING, len(order) // 2)):
+    for _ in range(min(PIVOTS, len(order) // 2)):
         explained = covariance.square().sum(0) / (covariance.diagonal() + FAINT) * candidates
         if not first and explained.max() < COHERENT * covariance.trace():
             return order  # No value says much of the whole, so an even spread serves better.
@@ -105,7 +105,7 @@ def best_factor(
     families: Any = [_dense_rows, partial(_local_rows, near=near)][
         : 1 + (for_flow and size > FIRST_LOCAL)
     ]
-    # By family, shrinkage and value: squared surprises, log sd, and a loss that no scale sways.
+    # By family, shrinkage and value: squared innovations, log sd, and a loss that no scale sways.
     squares, logs, sizes = covariance.new_zeros(3, len(families), len(SHRINKAGES), size)
     fold = shuffled(kinds) % FOLDS
     folds = min(int(fold.max()) + 1, math.ceil(ENOUGH_VALIDATION * FOLDS / values.numel()))
@@ -125,9 +125,9 @@ def best_factor(
     inverse, eye = torch.zeros_like(covariance), torch.eye(size).to(covariance)
     for level in levels(size):
         # A regression on more values than there are examples understates its own errors.
-        seen, excess = slice(level.stop), squares[..., level].mean(-1)
-        widening = excess.clamp(min=1)
-        best = ((excess / widening + widening.log()) / 2 + logs[..., level].mean(-1)).argmin(1)
+        seen, mean_square = slice(level.stop), squares[..., level].mean(-1)
+        widening = mean_square.clamp(min=1)
+        best = ((mean_square / widening + widening.log()) / 2 + logs[..., level].mean(-1)).argmin(1)
         errors = sizes[range(len(best)), best, level].mean(1) / folds
         choice = int(level.start >= FIRST_LOCAL and errors[-1] < errors[0] - LOCAL_GAIN)
         own = covariance[seen, seen].lerp(smooth[seen, seen], SHRINKAGES[int(best[choice])])
@@ -137,7 +137,7 @@ def best_factor(
 
 
 def _dense_rows(covariance: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-    """The surprise of each value of some `columns`, given all earlier ones; and its sd."""
+    """The innovation of each value of some `columns`, given all earlier ones; and its sd."""
     tril = torch.linalg.cholesky(covariance)
     return torch.linalg.solve_triangular(tril, columns, upper=False), tril.diagonal()
 

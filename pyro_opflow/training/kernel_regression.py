@@ -23,14 +23,14 @@ RIDGES = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 1e3, 1e9  # As multiples of th
 class Regressed(NamedTuple):
     """
     :ivar judged: From the examples that are not held out. `final` is from all.
-    :ivar scores: With `doubt`, what a regression says of each example without having seen its kind.
+    :ivar scores: With `mean_variance`, what a regression says of each example without having seen its kind.
     :ivar trust: Each example's weight, which is less if it lacks a covariate that matters.
     """
 
     judged: KernelRegression
     final: KernelRegression
     scores: Tensor
-    doubt: Tensor
+    mean_variance: Tensor
     trust: Tensor
 
 
@@ -49,7 +49,7 @@ def regress_on(
     def kernel(rows: Tensor, others: Tensor) -> Tensor:
         return similarity(rows, others, relevance, shares)
 
-    centres = _spread_out(features[: 4 * MAX_CENTRES], kernel, noise)
+    centres = _inducing_points(features[: 4 * MAX_CENTRES], kernel, noise)
     eye = torch.eye(len(centres)).to(features)
     tril = torch.linalg.cholesky(kernel(centres, centres) + NUGGET * eye)
     whitening = torch.linalg.solve_triangular(tril.T, eye, upper=True)
@@ -71,13 +71,13 @@ def regress_on(
         return directions, sizes.clamp(min=0)[:, None], along
 
     guesses = targets.new_empty(len(ridges), len(design), len(basis), dtype=values.dtype)
-    doubt, solutions = values.new_empty(len(design), 1), list[Any]()
+    mean_variance, solutions = values.new_empty(len(design), 1), list[Any]()
     for rows in folds:
         directions, sizes, along = solution = solved(rows)
         own = design[rows] @ directions
         guesses[:, rows] = (own @ (along / (sizes + ridges[:, None, None]))).to(values)
         explained = own.square() @ (sizes / (sizes + noise))
-        doubt[rows] = (1 - explained).clamp(min=0).to(values) / noise
+        mean_variance[rows] = (1 - explained).clamp(min=0).to(values) / noise
         solutions = solutions or [solution]
     losses = torch.stack([trust[:, 0] @ (own - targets).square() for own in guesses])
     best = losses.argmin(0)
@@ -89,10 +89,10 @@ def regress_on(
         return KernelRegression(relevance, shares, centres, coefficients, basis, root, noise)
 
     judged, final = regression(*solutions[0]), regression(*solved(folds[0][:0]))
-    unseen = [(guesses.take_along_dim(best[None, None], 0)[0], doubt)]
+    unseen = [(guesses.take_along_dim(best[None, None], 0)[0], mean_variance)]
     unseen += map(judged, features[MAX_ROWS:].split(ROWS_AT_ONCE))
-    scores, doubt = map(torch.cat, zip(*unseen, strict=True))
-    return Regressed(judged, final, scores, doubt, weights.to(values))
+    scores, mean_variance = map(torch.cat, zip(*unseen, strict=True))
+    return Regressed(judged, final, scores, mean_variance, weights.to(values))
 
 
 def pilot_for(
@@ -115,7 +115,7 @@ def pilot_for(
     return pilot, pilot(covariates.rows)
 
 
-def _spread_out(features: Tensor, kernel: Callable, noise: float) -> Tensor:
+def _inducing_points(features: Tensor, kernel: Callable, noise: float) -> Tensor:
     """Rows that between them stand for all, by a Cholesky factorisation with random pivots."""
     count, block = min(MAX_CENTRES, len(features)), 16
     root, left, chosen = features.new_zeros(0, len(features)), torch.ones_like(features[:, 0]), []

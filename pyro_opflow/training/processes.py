@@ -36,8 +36,10 @@ class ProcessGroup:
 
     def add_gradients(self, weights: Sequence[Tensor]) -> None:
         if self.size > 1:
-            slopes = [weight.grad for weight in weights if weight.grad is not None]
-            total = torch.cat([slope.flatten() for slope in slopes])
+            gradients = [weight.grad for weight in weights if weight.grad is not None]
+            total = torch.cat([gradient.flatten() for gradient in gradients])
             distributed.all_reduce(total)
-            for slope, part in zip(slopes, total.split([s.numel() for s in slopes]), strict=True):
-                slope.copy_(part.view_as(slope))
+            for gradient, part in zip(
+                gradients, total.split([s.numel() for s in gradients]), strict=True
+            ):
+                gradient.copy_(part.view_as(gradient))

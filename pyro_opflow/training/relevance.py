@@ -60,11 +60,11 @@ def likeliest_kernel(
             precision = torch.cholesky_inverse(tril)
             pulls = precision @ targets[rows]
             fits = (pulls * targets[rows]).sum(0) / len(rows) + 1e-30
-            slope = precision - pulls * (weights / weights.sum() / fits) @ pulls.T
+            gradient = precision - pulls * (weights / weights.sum() / fits) @ pulls.T
         optimiser.zero_grad()
         # Each covariate must earn its place, or twenty useless ones would fit some noise.
         price = SPARSITY * len(rows) / len(features) * (relevance[:, flags] / FAINT).log1p().sum()
-        loss = (slope * gram).sum() + slope.diagonal() @ noise
+        loss = (gradient * gram).sum() + gradient.diagonal() @ noise
         (loss + price + LIKENESS * own.square().sum()).backward()
         optimiser.step()
         schedule.step()

@@ -11,7 +11,7 @@ from torch.nn.functional import dropout, one_hot
 from torch.special import ndtr
 
 from pyro_opflow.covariates.regression import KernelRegression
-from pyro_opflow.covariates.response import Clues, Context, Refiner, Response, code_of
+from pyro_opflow.covariates.response import Context, Predictors, Refiner, Response, code_of
 from pyro_opflow.domains.interpolation import nearest
 from pyro_opflow.training.kernel_regression import regress_on
 from pyro_opflow.training.loop import Batch, Objective, Trainer
@@ -44,9 +44,9 @@ class Responses:
         own = features[first], values, examples.kinds[first], examples.held_out[first]
         self.regressed = regressed = trainer.group.agree(regress_on(self.encoders, *own))
         self.basis, self.trust = regressed.final.basis, regressed.trust.repeat(copies, 1)
-        unseen = (part.repeat(copies, 1) for part in (regressed.scores, regressed.doubt))
-        self.clues = Clues(features, local, *unseen)
-        self.code = code_of(self.clues)
+        unseen = (part.repeat(copies, 1) for part in (regressed.scores, regressed.mean_variance))
+        self.predictors = Predictors(features, local, *unseen)
+        self.code = code_of(self.predictors)
         rows = examples.covariates.rows
         self.sample, self.steps = (
             rows[: min(KEPT_ROWS, 1 + KEPT_NUMBERS // rows.shape[1])].clone(),
@@ -111,8 +111,8 @@ class Responses:
             data.noise,
             *places,
         )
-        parts = zip(*(own.split(response.rows_at_once(0)) for own in self.clues), strict=True)
-        contexts = [response.context(Clues(*own)).parts for own in parts]
+        parts = zip(*(own.split(response.rows_at_once(0)) for own in self.predictors), strict=True)
+        contexts = [response.context(Predictors(*own)).parts for own in parts]
         loc, scale, code = map(torch.cat, zip(*contexts, strict=True))
         rows = data.examples.covariates.rows  # type: ignore[union-attr]
         lacking = response.unknown(rows).any(1)
@@ -124,15 +124,15 @@ class Responses:
         return response, Context(loc, scale, code)
 
     def _refiner(self) -> Refiner:
-        data, clues, grid = self.data, self.clues, self.data.examples.grid
-        channels, position = clues.local.shape[-1], data.sites[:, 1:]
+        data, predictors, grid = self.data, self.predictors, self.data.examples.grid
+        channels, position = predictors.local.shape[-1], data.sites[:, 1:]
         count = min(NEIGHBOURS if grid.ndim == 1 else 1 + 4 * grid.ndim, grid.size)
         near = nearest(grid.unit_points.to(position), position, count).sort(1).values
         waves = torch.cos(math.pi * position[..., None] * torch.arange(1, WAVES + 1).to(position))
         places = torch.cat([one_hot(data.sites[:, 0].long()), waves.flatten(1)], 1)
         some = slice(1 + 2**23 // len(position))
-        misses = (data.values[some] - clues.scores[some] @ self.basis) / (
-            1 + clues.doubt[some]
+        misses = (data.values[some] - predictors.scores[some] @ self.basis) / (
+            1 + predictors.mean_variance[some]
         ).sqrt()
         shares = self.trust[some, 0] / self.trust[some].sum()
         unit = (shares @ misses.square() + data.noise.square()).sqrt()
@@ -165,11 +165,14 @@ class Responses:
         return torch.randperm(len(self.data.noise), device=self.code.device)[:count]
 
     def _batch(self, rows: Tensor, values: Tensor) -> Batch:
-        data, clues = self.data, self.clues
+        data, predictors = self.data, self.predictors
         truth, seen = (own[rows[:, None], values] for own in (data.values, data.seen))
         truth = truth + data.noise[values] * torch.randn_like(truth)
-        mean, widening = clues.scores[rows] @ self.basis[:, values], (1 + clues.doubt[rows]).sqrt()
-        local = clues.local[rows].to(truth)
+        mean, widening = (
+            predictors.scores[rows] @ self.basis[:, values],
+            (1 + predictors.mean_variance[rows]).sqrt(),
+        )
+        local = predictors.local[rows].to(truth)
         places, weights = values.expand(len(rows), -1), seen * self.trust[rows]
         return self.code[rows], local, mean, places, widening, truth, weights
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from pyro_opflow.domains.detail import bends_of, bent
+from pyro_opflow.domains.detail import differenced, second_differences
 from pyro_opflow.domains.domain import Domain
 
 NOISE_SHARE, MIN_NOISE, MAX_NOISE = 0.1, 1e-4, 0.03
@@ -18,7 +18,7 @@ def scale_and_noise(
     neighbouring points leave unexplained, so that it does not roughen smooth functions. A
     value that never `varies` gets the least there is.
     """
-    scales, noises, bends = [], [], bends_of(grid)
+    scales, noises, differences = [], [], second_differences(grid)
     for channel, own in zip(values.split(grid.size, 1), varies.split(grid.size), strict=True):
         channel = channel[:: max(1, len(channel) // 4000)].double()
         size = channel.abs().max()
@@ -29,7 +29,7 @@ def scale_and_noise(
                 f"the data vary by {scale:.3g} around {size:.3g}, which {dtype} cannot resolve: "
                 "subtract an offset, or pass dtype=torch.float64"
             )
-        unexplained = _unexplained(channel / scale, bends)
+        unexplained = _unexplained(channel / scale, differences)
         scales.append(scale.expand(grid.size))
         noises.append(training_noise(unexplained * own).maximum(rounding))
     return torch.cat(scales), torch.cat(noises)
@@ -45,7 +45,9 @@ def usable(scale: Tensor, size: Tensor) -> Tensor:
     return scale.where(scale > 0, size.abs().where(size != 0, 1))
 
 
-def _unexplained(values: Tensor, bends: list[tuple[Tensor, Tensor]]) -> Tensor:
+def _unexplained(values: Tensor, differences: list[tuple[Tensor, Tensor]]) -> Tensor:
     """The typical error of a value predicted from its neighbours, on the smoothest axis."""
     centred = values - values.mean(0)
-    return torch.stack([bent(centred, *bend).square().mean().sqrt() for bend in bends]).min()
+    return torch.stack(
+        [differenced(centred, *difference).square().mean().sqrt() for difference in differences]
+    ).min()

@@ -17,7 +17,7 @@ from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.layers import Colour, Rescale
 from pyro_opflow.flows.sparse import DENSE_HEAD, neighbour_count
 from pyro_opflow.training.examples import Examples
-from pyro_opflow.training.gaussian import factor_of, telling_first
+from pyro_opflow.training.gaussian import factor_of, pivots_first
 
 ROWS_AT_ONCE = 256
 
@@ -79,5 +79,5 @@ def _layout(examples: Examples) -> tuple[Tensor, list[int], Tensor]:
     ordering = Ordering(grid, channels, lengthscale)
     head = ordering.coarse_to_fine(dense).to(values.device)
     sample = values[:, head][~examples.held_out] / examples.scale[head]
-    head = head[telling_first(sample, examples.seen.any(0)[head])]
+    head = head[pivots_first(sample, examples.seen.any(0)[head])]
     return *ordering.staged(head), lengthscale

@@ -52,13 +52,15 @@ def scores_of(warp: Warp, values: Tensor, grid: Domain, varies: Tensor) -> Tenso
     for whole, channel, kept in zip(*parts, strict=True):
         channel, points = channel[:, kept], grid.unit_points.to(scores)[kept]
         if side := crowded_side(channel):
-            own, sunk = -side * whole[:, kept], side * channel == (side * channel).max()
+            own, censored = -side * whole[:, kept], side * channel == (side * channel).max()
             done = points.new_zeros(0, dtype=torch.long)
             for tile in _tiles(points):
                 # Neighbours that are drawn already are held fixed, so that no seam shows.
                 near = torch.cdist(points[done], points[tile]).amin(1).argsort()[:HALO]
                 both = torch.cat([tile, done[near]])
-                drawn = _sink(own[:, both].float(), sunk[:, both], points[both], len(tile))
+                drawn = _draw_censored(
+                    own[:, both].float(), censored[:, both], points[both], len(tile)
+                )
                 own[:, tile], done = drawn[:, : len(tile)].double(), torch.cat([done, tile])
             whole[:, kept] = -side * own
     return scores
@@ -139,22 +141,22 @@ def _slopes(channel: Tensor, has_floor: bool, dtype: torch.dtype) -> tuple[Tenso
     return slopes.maximum(least.maximum(1e-3 * slopes[len(slopes) // 2])), origin
 
 
-def _sink(scores: Tensor, sunk: Tensor, points: Tensor, free: int) -> Tensor:
-    """`scores`, with the `sunk` ones of the first `free` columns drawn below zero.
+def _draw_censored(scores: Tensor, censored: Tensor, points: Tensor, free: int) -> Tensor:
+    """`scores`, with the `censored` ones of the first `free` columns drawn below zero.
 
     They come from a Matérn process that is fitted to all.
     """
-    mean = -ndtri((sunk.sum(0) + 0.5) / (len(sunk) + 1))
-    sunk = sunk & (torch.arange(len(points), device=sunk.device) < free)
+    mean = -ndtri((censored.sum(0) + 0.5) / (len(censored) + 1))
+    censored = censored & (torch.arange(len(points), device=censored.device) < free)
     some = torch.randperm(len(scores), device=scores.device)[:KERNEL_FUNCTIONS]
-    drawn = scores[some] - sunk[some] * (0.5 + 0.01 * torch.randn_like(scores[some]))
+    drawn = scores[some] - censored[some] * (0.5 + 0.01 * torch.randn_like(scores[some]))
     for rows in [some] * KERNEL_ROUNDS + [slice(None)]:
         kernel = Kernel.fit(drawn, points)(points)
-        drawn = mean + _truncated(scores[rows] - mean, sunk[rows], -mean, kernel)
+        drawn = mean + _truncated(scores[rows] - mean, censored[rows], -mean, kernel)
     return drawn
 
 
-def _truncated(values: Tensor, sunk: Tensor, ceiling: Tensor, covariance: Tensor) -> Tensor:
+def _truncated(values: Tensor, censored: Tensor, ceiling: Tensor, covariance: Tensor) -> Tensor:
     """Gibbs sweeps between a smooth function and its sum with white noise.
 
     The noise starts large, which lets whole regions move, and ends as the process's own.
@@ -168,5 +170,5 @@ def _truncated(values: Tensor, sunk: Tensor, ceiling: Tensor, covariance: Tensor
         ) @ basis.T
         room = ndtr(((ceiling - smooth) / noise.sqrt()).clamp(min=-5))
         drawn = smooth + noise.sqrt() * ndtri((room * torch.rand_like(room)).clamp(1e-12, 1 - 1e-7))
-        values = torch.where(sunk, drawn.minimum(ceiling), values)
+        values = torch.where(censored, drawn.minimum(ceiling), values)
     return values

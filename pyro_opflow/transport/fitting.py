@@ -68,17 +68,17 @@ def fit(flow: Flow, design: Tensor, values: Tensor, knots: Knots | None = None) 
         read = torch.einsum(
             "...j,...ij->...i", u.flatten(-len(flow.shape)).double(), design[middle]
         )
-        fits = own - (read - values[0, middle]).square().sum(-1) / 2
-        return transport, fits.nan_to_num(-1e30, -1e30, -1e30)
+        log_weights = own - (read - values[0, middle]).square().sum(-1) / 2
+        return transport, log_weights.nan_to_num(-1e30, -1e30, -1e30)
 
-    transport, fits = trial(scales)
+    transport, log_weights = trial(scales)
     for _ in range(ROUNDS):
-        shares = (fits / fits.std(0).clamp(min=1)).softmax(0)[..., None]
+        shares = (log_weights / log_weights.std(0).clamp(min=1)).softmax(0)[..., None]
         rescaled = (shares * _mean_squares(flow, transport.white(noise, ones))).sum(0).sqrt()
-        candidate, new_fits = trial(rescaled)
-        if (new_fits - fits).median(0).values.mean() < MIN_GAIN:
+        candidate, new_log_weights = trial(rescaled)
+        if (new_log_weights - log_weights).median(0).values.mean() < MIN_GAIN:
             break
-        transport, fits, scales = candidate, new_fits, rescaled
+        transport, log_weights, scales = candidate, new_log_weights, rescaled
     is_whole = len(design) == len(values) == 1
     return transport if is_whole else FlowTransport(flow, *readings, scales, knots)
 

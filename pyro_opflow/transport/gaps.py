@@ -129,9 +129,11 @@ class GapTransport:
         count = min(max(DRAWS_PER_GAP * transport.size, DRAWS[0]), DRAWS[1])
         for _ in range(ROUNDS if flow.levels and gaps.used.any() else 0):
             noise = torch.randn_like(transport.unit[:, : transport.size].expand(count, -1, -1))
-            u, fits, *notes = transport._run(noise, flows and flows(count), outlines=True)
-            fits = fits - (_times(design, u.double()) - values).square().sum(-1) / 2
-            transport = cls(*parts, transport._sketch(fits.nan_to_num(-1e30, -1e30, -1e30), *notes))
+            u, log_weights, *notes = transport._run(noise, flows and flows(count), outlines=True)
+            log_weights = log_weights - (_times(design, u.double()) - values).square().sum(-1) / 2
+            transport = cls(
+                *parts, transport._sketch(log_weights.nan_to_num(-1e30, -1e30, -1e30), *notes)
+            )
         return transport
 
     @property

@@ -47,20 +47,20 @@ class Level:
         """The mean and sd of the flow's white noise, given the readings."""
         middle, sd, unconditioned = outline(spline, noise)
         ratio = sd * sd * precision
-        trust, width = ratio / (1 + ratio), (1 + ratio).rsqrt()
+        gain, width = ratio / (1 + ratio), (1 + ratio).rsqrt()
         shift = blend(weights, times(self.earlier, torch.cat([known, unconditioned], -1)))
         miss = reading - middle - shift
         if noise.shape[-1] > 1:
-            change = trust * miss + (width - 1) * (unconditioned - middle)
+            change = gain * miss + (width - 1) * (unconditioned - middle)
             miss = miss - blend(weights, times(self.knock_on, change))
-        centre = trust * miss / sd
+        centre = gain * miss / sd
         if spline.is_affine:
             return centre, width
         if spline.tail is not None:  # It bends too gently to need pieces.
             ends = spline.inverse(middle + sd * torch.stack([centre - width, centre + width]))[0]
             return ends.mean(0), ((ends[1] - ends[0]) / 2).maximum(width / 20)
         exact_centre, exact_width = _through_spline(spline, middle + miss, precision.rsqrt())
-        return centre.lerp(exact_centre, trust), width.lerp(exact_width, trust)
+        return centre.lerp(exact_centre, gain), width.lerp(exact_width, gain)
 
 
 def outline(spline: Spline, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,8 +81,8 @@ def _through_spline(spline: Spline, reading: Tensor, error: Tensor) -> tuple[Ten
     cuts = cuts.view(-1, *[1] * reading.ndim)
     ends = spline.inverse(reading + cuts * error)[0]
     middle, sd = (ends[1:] + ends[:-1]) / 2, (ends.diff(dim=0) / 3).clamp(min=1e-7)
-    trust = 1 / (1 + sd * sd)
-    centre, variance = trust * middle, trust * sd * sd
+    gain = 1 / (1 + sd * sd)
+    centre, variance = gain * middle, gain * sd * sd
     weights = ((variance.log() - centre * middle - (cuts[1:] + cuts[:-1]) ** 2 / 4) / 2).softmax(0)
     mean = (weights * centre).sum(0)
     return mean, (weights * (variance + (centre - mean) ** 2)).sum(0).sqrt()

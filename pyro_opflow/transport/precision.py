@@ -59,5 +59,5 @@ class _Colour(torch.autograd.Function):
         return torch.from_numpy(x.T).reshape(noise.shape).to(noise)
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
-        return _Colour.apply(slopes[0], context.own, not context.transposed), None, None
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None, None]:
+        return _Colour.apply(gradients[0], context.own, not context.transposed), None, None

@@ -54,29 +54,29 @@ class Surrogate:
         There is none if the model does not read the site, or if the design would be too large.
         """
         walkers, sample = torch.arange(len(x), device=x.device), position[:, leaders]
-        slopes = gradient(x, walkers).double().nan_to_num(0, 0, 0)
-        read = slopes.flatten(0, -2).any(0).nonzero()[:, 0]
+        gradients = gradient(x, walkers).double().nan_to_num(0, 0, 0)
+        read = gradients.flatten(0, -2).any(0).nonzero()[:, 0]
         if not len(read) or (dense and len(read) * x[0].numel() > MAX_NUMBERS):
             return None
-        design = dual = slopes.new_empty(0)
+        design = dual = gradients.new_empty(0)
         if dense:
-            design, dual = _directions(gradient, x, slopes, read, sample)
+            design, dual = _directions(gradient, x, gradients, read, sample)
 
         def along(matrix: Tensor, vectors: Tensor) -> Tensor:
             vectors = vectors.double().nan_to_num(0, 0, 0)
             return torch.einsum("...ij,w...j->w...i", matrix, vectors) if dense else vectors
 
         spline = _Spline(sample)
-        features, level, slope = spline(sample), along(design, x), along(dual, slopes)
+        features, level, projected = spline(sample), along(design, x), along(dual, gradients)
         # One step in all directions at once gives each its curvature, as they are independent.
         spread = level.std(0)
-        step = (1 / _positive_fit(features, slope.abs())).clamp(spread / 30, spread)
+        step = (1 / _positive_fit(features, projected.abs())).clamp(spread / 30, spread)
         step = along(dual.mT if dense else dual, step * torch.randn_like(step).sign()).to(x)
         rise = along(dual, gradient(x - step, walkers) - gradient(x + step, walkers))
         curvature = (rise / along(design, (x + step) - (x - step))).nan_to_num(0, 0, 0)
         precision = _positive_fit(features, curvature)
         is_near = (curvature / precision).log().abs() < 0.7
-        wanted = level + slope / torch.where(is_near, curvature, precision)
+        wanted = level + projected / torch.where(is_near, curvature, precision)
         values = _regress(features, wanted)
         # What the leaders do not explain of a reading counts as more noise.
         unexplained = _positive_fit(features, (wanted - torch.tensordot(features, values, 1)) ** 2)
@@ -94,14 +94,14 @@ def is_quadratic(gradient: Gradient, x: Tensor) -> bool:
 
 
 def _directions(
-    gradient: Gradient, x: Tensor, slopes: Tensor, read: Tensor, sample: Tensor
+    gradient: Gradient, x: Tensor, gradients: Tensor, read: Tensor, sample: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Rows that the model reads independently at a typical walker, and their duals.
 
     The Hessian comes from central differences, in all functions of a plate at once.
     """
     typical = (sample - sample.median(0).values).square().sum(1).argmin()
-    spread, steepness = x.std(0), slopes.abs().median(0).values
+    spread, steepness = x.std(0), gradients.abs().median(0).values
     steps, columns = (1 / steepness).to(x).clamp(spread / 10, spread), []
     for chosen in read.split(max(1, min(128, 2**20 // x[0].numel()))):
         unit = one_hot(chosen, x.shape[-1]).view(len(chosen), *[1] * (x.ndim - 2), -1)
@@ -109,7 +109,7 @@ def _directions(
         behind, ahead = gradient(ends, typical.expand(len(ends)))[..., read].double().chunk(2)
         columns.append((behind - ahead) / (ends[len(chosen) :] - ends[: len(chosen)]).sum(-1, True))
     hessian = torch.cat(columns).nan_to_num(0, 0, 0).movedim(0, -1)
-    flat = slopes.any(0)[..., read] & (hessian.diagonal(0, -2, -1) == 0)
+    flat = gradients.any(0)[..., read] & (hessian.diagonal(0, -2, -1) == 0)
     floor = (flat / spread[..., read].square()).nan_to_num(0, 0)
     hessian = hessian + hessian.mT + floor.diag_embed()
     # Uneven scales keep equal eigenvalues from mixing readings that have nothing in common.

@@ -65,7 +65,7 @@ def test_kriging_solves_each_functions_least_squares(monkeypatch):
     readings = np.random.randn(len(design))
     solver = kriging.Kriging(factor.whitening(), factor.edges)
     found = solver.draw(start, is_free, csr_array(design), readings, white).ravel()
-    whitening = factor.surprises(torch.eye(81, dtype=torch.float64)).T
+    whitening = factor.innovations(torch.eye(81, dtype=torch.float64)).T
     rows, free = np.r_[np.kron(whitening, np.eye(3)), design], is_free.ravel()
     wanted = np.r_[white.ravel(), readings] - rows[:, ~free] @ start.ravel()[~free]
     np.testing.assert_allclose(found[free], np.linalg.lstsq(rows[:, free], wanted)[0], atol=1e-5)
