@@ -110,10 +110,8 @@ def effect(
 
 def _precision(response: Response, place: int) -> Tensor:
     """Of one covariate's features among the examples. It is zero for the others'."""
-    features, sizes = (
-        encoded(response.encoders, response.examples)[0],
-        [own.size for own in response.encoders],
-    )
+    features = encoded(response.encoders, response.examples)[0]
+    sizes = [own.size for own in response.encoders]
     own = torch.zeros_like(features[0])
     own[sum(sizes[:place]) :][: sizes[place]] = 1
     return torch.linalg.pinv(torch.atleast_2d((features * own).T.cov()), rtol=1e-4, hermitian=True)

@@ -46,10 +46,8 @@ def fill(
     with seeded(seed):
         sd = noise_for(archive, noise)
         if count:
-            gaps, detail = (
-                read_functions(twin, prior.grid, prior.channels, strict=False).to(prior.device),
-                prior.detail,
-            )
+            gaps = read_functions(twin, prior.grid, prior.channels, strict=False).to(prior.device)
+            detail = prior.detail
 
             def keep(rows: Tensor, draws: Tensor) -> None:
                 if not (has_gaps := gaps.counts[rows] > 0).any():

@@ -49,10 +49,8 @@ def impute(
         `sample_stats` say which functions `converged` and which are `surprising`.
     """
     deadline, archive = deadline_after(seconds), Archive.read(prior, data, covariates)
-    wanted, size = (
-        None if summaries is None else listed(summaries, "summaries"),
-        prior.event_shape.numel(),
-    )
+    wanted = None if summaries is None else listed(summaries, "summaries")
+    size = prior.event_shape.numel()
     leading: dict[str, Any] = {"chain": np.arange(CHAINS), "draw": np.arange(DRAWS)}
     leading = {"statistic": np.array(list(map(str, wanted)))} if wanted else leading
     shape = list(map(len, leading.values()))
@@ -82,10 +80,8 @@ def _result(posteriors: Posteriors, kept: Tensor, leading: dict[str, np.ndarray]
     taken = *leading, "function", "u", *channels
     names = [f"u_{name}" if name in taken else name for name in map(storable_name, prior.grid.dims)]
     axes = dict(zip(names, prior.grid.dims.values(), strict=True))
-    draws, coords = (
-        kept.unflatten(-1, prior.event_shape).numpy(),
-        leading | functions | channels | axes,
-    )
+    draws = kept.unflatten(-1, prior.event_shape).numpy()
+    coords = leading | functions | channels | axes
     u = on_domain(xr.DataArray(draws, coords, list(coords)), prior.grid)
     for level, name in enumerate(labels.names):
         if isinstance(name, str) and storable_name(name) not in (*u.coords, "u"):

@@ -35,9 +35,8 @@ def noise_for(archive: Archive, noise: Any) -> Tensor:
     if sd is not None:
         return sd
     rows = observations.counts.nonzero()[:, 0]
-    rows = rows[
-        torch.randperm(len(rows), device=rows.device)[: TRIED + SAMPLE // observations.size]
-    ]
+    most = TRIED + SAMPLE // observations.size
+    rows = rows[torch.randperm(len(rows), device=rows.device)[:most]]
     none = torch.zeros(observations.channel_count, dtype=torch.float64, device=prior.device)
     tried = rows[: min(TRIED, 8 + TRIED_VALUES // observations.size)]
     if not len(rows) or _pass_as_exact(archive.select(tried), none):

@@ -203,9 +203,8 @@ def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[st
     axes = functions.dims[2:][-int(functions.attrs.get("grid_axes", 1)) :]
     if not axes or not functions.size:
         raise ValueError(f"site {site!r} is no function, or its run ended before any draw")
-    return functions.stack(sample=("chain", "draw"), create_index=False).transpose(
-        "sample", ...
-    ), list(axes)
+    pooled = functions.stack(sample=("chain", "draw"), create_index=False)
+    return pooled.transpose("sample", ...), list(axes)
 
 
 def _marks(readings: Any, function: xr.DataArray, axes: list[str]) -> dict[str, np.ndarray]:

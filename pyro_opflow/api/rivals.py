@@ -31,10 +31,8 @@ def sparse_gaussian(examples: Tensor, like: FunctionPrior) -> OpFlow:
     scale, noise = scale_and_noise(examples, grid, varies, like.dtype)
     ordering = Ordering(grid, channels)
     order, edges = ordering.staged(ordering.coarse_to_fine(DENSE_HEAD).to(device))
-    values, sites = (
-        ((examples - loc) / scale.to(loc))[:, order],
-        sites_of(grid, channels).to(device),
-    )
+    values = ((examples - loc) / scale.to(loc))[:, order]
+    sites = sites_of(grid, channels).to(device)
     parts = values, sites[order], noise[order].to(loc), torch.arange(len(values), device=device)
     factor = factor_of(*parts, edges, lengthscale, neighbour_count(grid.ndim, channels), False)
     flow = Flow(like.packed_shape, [], Colour(factor.leading(len(loc), order)), Rescale(loc, scale))

@@ -164,10 +164,10 @@ class Response(nn.Module):
         """The mean and spread over the values that the most similar examples had in those gaps."""
         donors, unknown = self.examples.to(rows), self.unknown(rows)
         own, theirs = (encoded(self.encoders, part)[0] for part in (rows, donors))
-        weights = self.regression.relevance[0].to(own) * (own != 0)  # Gaps are zero,
-        weights[:, np.cumsum([encoder.size for encoder in self.encoders]) - 1] = (
-            0  # but for a flag.
-        )
+        # A missing covariate must not count. Its features are zero, except for its last, a flag.
+        flags = np.cumsum([encoder.size for encoder in self.encoders]) - 1
+        weights = self.regression.relevance[0].to(own) * (own != 0)
+        weights[:, flags] = 0
         distances = weights.square() @ theirs.square().T - 2 * (weights.square() * own) @ theirs.T
         distances = distances + 1e9 * (unknown.to(own) @ self.unknown(donors).T.to(own))
         chosen = distances.detach().argsort(dim=1, stable=True)[:, :DONORS]
@@ -184,10 +184,8 @@ class Response(nn.Module):
 
     def context(self, predictors: Predictors) -> Context:
         code = code_of(predictors).to(self.span).clamp(*self.span)
-        loc, scale = (
-            predictors.scores.to(code) @ self.regression.basis,
-            (1 + predictors.mean_variance).sqrt().to(code),
-        )
+        loc = predictors.scores.to(code) @ self.regression.basis
+        scale = (1 + predictors.mean_variance).sqrt().to(code)
         if self.refiner:
             loc, log_scale = self.refiner(code, predictors.local.to(code), loc)
             scale = scale * log_scale.exp()

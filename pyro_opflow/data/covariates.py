@@ -125,9 +125,8 @@ def _stacked(values: Any) -> Any:
     """A column or a list with an array or nothing in each cell, as one array."""
     is_column = isinstance(values, pd.Series) and values.dtype == object
     cells = list(values) if is_column or isinstance(values, list | tuple) else []
-    shapes = {np.shape(cell) for cell in cells if isinstance(cell, list | tuple | np.ndarray)} - {
-        ()
-    }
+    shapes = {np.shape(cell) for cell in cells if isinstance(cell, list | tuple | np.ndarray)}
+    shapes.discard(())
     if len(shapes) != 1:
         return values
     blank = np.full(shapes.pop(), np.nan)

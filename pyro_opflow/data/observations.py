@@ -181,10 +181,8 @@ class Observations:
                 strict=True,
             )
             stencil = Stencil(*(torch.cat(pair, 1) for pair in pairs))
-            owners, values = (
-                torch.cat([owners, self.owners]),
-                torch.cat([values, self.others.values]),
-            )
+            owners = torch.cat([owners, self.owners])
+            values = torch.cat([values, self.others.values])
         order = owners.argsort(stable=True)
         readings = Readings(stencil, values).take(order)
         return self.listing(owners[order], readings, self.grid, self.channels, self.labels)

@@ -57,9 +57,8 @@ class Averaging(NamedTuple):
         order = order[box[order].argsort(stable=True)]
         turns = torch.arange(min(PATCH, int(counts.max())), device="cpu")
         chosen = order[starts[:, None] + turns.minimum(counts[:, None] - 1)]
-        shares = (turns < counts[:, None]) / (counts * counts.clamp(max=PATCH)).double().sqrt()[
-            :, None
-        ]
+        norms = (counts * counts.clamp(max=PATCH)).double().sqrt()
+        shares = (turns < counts[:, None]) / norms[:, None]
         return cls(whole.to(device), stencil.take(chosen).to(device), shares.to(device))
 
     @classmethod

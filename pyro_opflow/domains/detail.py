@@ -66,9 +66,8 @@ class Detail:
         near = nearest(points / spacing, places / spacing, count)
         matrix = self.correlation(channel, points[near]) + 1e-9 * torch.eye(count).to(places)
         own = self.correlation(channel, points[near], places[:, None])
-        plain, level = torch.linalg.solve(matrix, torch.cat([own, 0 * own + 1], -1)).permute(
-            2, 1, 0
-        )
+        solved = torch.linalg.solve(matrix, torch.cat([own, 0 * own + 1], -1))
+        plain, level = solved.permute(2, 1, 0)
         weights = plain + level * (1 - plain.sum(0)) / level.sum(0)
         on_point = (stencil.nearest == near.T).to(weights)
         return Stencil(near.T, weights.where(stencil.off_grid, on_point), stencil.places)

@@ -54,9 +54,8 @@ class Kernel:
         patch = (points - points.mean(0)).norm(dim=1).argsort()
         subset = torch.cat([spread[:KERNEL_POINTS], patch[:KERNEL_POINTS]]).unique()
         seen = torch.atleast_2d(values[:, subset].double().T.cov()).cpu()
-        seen = seen + (float(noise) ** 2 + 1e-24 * seen.trace() + 1e-150) * torch.eye(
-            len(seen), device="cpu"
-        )
+        ridge = float(noise) ** 2 + 1e-24 * seen.trace() + 1e-150
+        seen = seen + ridge * torch.eye(len(seen), device="cpu")
         seen = seen / seen.diagonal().outer(seen.diagonal()).sqrt()
 
         def loss(logs: Tensor, nu: float) -> Tensor:

@@ -81,10 +81,8 @@ class Gate(nn.Module):
         return self.forecast(innovations).parameters(self.bins)
 
     def forecast(self, innovations: Tensor) -> Forecast:
-        known, flat = (
-            len(self.weight),
-            innovations.reshape(innovations.shape[:-1].numel(), len(self.weight)),
-        )
+        known = len(self.weight)
+        flat = innovations.reshape(innovations.shape[:-1].numel(), len(self.weight))
         white, means = (
             (flat @ self.weight[..., part].flatten(1))
             .add_(self.bias[:, part].flatten())

@@ -61,9 +61,8 @@ class NeuralOperator(nn.Module):
     def forward(self, function: Tensor, own: Tensor) -> Tensor:
         """``(..., inputs, source)`` and ``(..., target, inputs)`` to ``(..., target, outputs)``."""
         code = silu(self.encode((function @ self.analysis.T).flatten(-2)))
-        spectral = self.synthesis @ self.decode(SPECTRAL_GAIN * code).unflatten(
-            -1, (-1, self.width)
-        )
+        coefficients = self.decode(SPECTRAL_GAIN * code).unflatten(-1, (-1, self.width))
+        spectral = self.synthesis @ coefficients
         rows = torch.arange(function.shape[-2], device=function.device) * function.shape[-1]
         index = (self.nearest[..., None] + rows).flatten().expand(*function.shape[:-2], -1)
         around = function.flatten(-2).gather(-1, index).unflatten(-1, (len(self.nearest), -1))
@@ -75,9 +74,8 @@ def _cosines(sites: Tensor, modes: int) -> Tensor:
     """The lowest cosine modes of each channel at `sites`, no more than can be told apart."""
     channel, position = sites[:, 0].unique(return_inverse=True)[1], sites[:, 1:]
     channels, axes = int(channel.max()) + 1, position.shape[1]
-    waves = torch.cartesian_prod(*[torch.arange(min(modes, modes // axes + 2))] * axes).reshape(
-        -1, axes
-    )
+    frequencies = torch.arange(min(modes, modes // axes + 2))
+    waves = torch.cartesian_prod(*[frequencies] * axes).reshape(-1, axes)
     count = min(modes, -(-len(sites) // channels))
     waves = waves[waves.square().sum(1).argsort(stable=True)[:count]].to(position)
     basis = torch.cos(torch.pi * position[:, None] * waves).prod(-1)

@@ -103,10 +103,8 @@ class SparseFactor(Factor):
     def whitening(self) -> Any:
         from scipy.sparse import csr_array, vstack  # Slow to import.
 
-        own, head = (
-            torch.arange(self.head.size, self.size).to(self.neighbours),
-            self.head.whitening(),
-        )
+        own = torch.arange(self.head.size, self.size).to(self.neighbours)
+        head = self.head.whitening()
         head.resize(self.head.size, self.size)
         weights = pad(-self.weights.double(), (0, 1), value=1) / self.spread[:, None]
         columns = torch.column_stack([self.neighbours, own])

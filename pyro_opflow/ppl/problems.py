@@ -76,7 +76,8 @@ class Knowledge:
         is_held, size = floor.isnan() & isinstance(flow, Flow), observations.size
         gaps = (self.exact.isnan() | ~is_held).sum(1)
         self.is_large = (gaps.minimum(observations.counts) > MANY) & (size > DENSE_HEAD)
-        self.is_large &= (may_be_sparse := isinstance(flow, Flow) and not is_series)
+        may_be_sparse = isinstance(flow, Flow) and not is_series
+        self.is_large &= may_be_sparse
         is_held &= ((gaps <= most_gaps(size)) | self.is_large)[:, None]
         self.known = self.exact.where(is_held, torch.nan)
         values = floor.where(~floor.isnan(), self.exact).where(self.known.isnan(), torch.nan)
@@ -116,10 +117,8 @@ class Knowledge:
             sd = (sd.square() + missed_by_each(self.detail, stencil)).sqrt()
         if stencil.off_grid.any() and not is_large:
             tril = torch.linalg.cholesky(sd.square().diag_embed() + missed(self.detail, stencil))
-            both, sd = (
-                torch.linalg.solve_triangular(tril, both, upper=False),
-                tril.diagonal(0, 1, 2),
-            )
+            both = torch.linalg.solve_triangular(tril, both, upper=False)
+            sd = tril.diagonal(0, 1, 2)
         else:
             both = both / sd[..., None]
         constant = self.constant[rows] - (

@@ -179,7 +179,8 @@ def batches(knowledge: Knowledge, rows: Tensor, kinds: Tensor | int = 0) -> Iter
     """`rows` in parts of one kind, with about as many gaps and readings, in bounded memory."""
     gaps, counts, size = knowledge.gaps[rows], knowledge.rest.counts[rows], knowledge.rest.size
     kinds = 64 * kinds + torch.where(gaps == size, 63, gaps.double().log1p().ceil().long())
-    yield from rows[is_large := knowledge.is_large[rows], None]
+    is_large = knowledge.is_large[rows]
+    yield from rows[is_large, None]  # One at a time.
     kinds = kinds.masked_fill(is_large, -1)
     for kind in kinds[~is_large].unique():
         own = kinds == kind

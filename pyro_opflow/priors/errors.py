@@ -45,10 +45,8 @@ class Errors:
         self.index, self.spare = index.clamp(min=0), (~present).sum(1, keepdim=True)
         self.rank = index.flatten().argsort()[int(self.spare.sum()) :]
         self.whitening = (present[..., None] * inverse.mT @ basis).to(dtype)
-        self.colouring, self.extra = (
-            (tril @ basis).mT.to(dtype),
-            extra.clamp(min=0).sqrt().to(dtype),
-        )
+        self.colouring = (tril @ basis).mT.to(dtype)
+        self.extra = extra.clamp(min=0).sqrt().to(dtype)
         self.log_det = float(tril.diagonal(0, -2, -1).log().sum())
 
 

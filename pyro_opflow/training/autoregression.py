@@ -101,10 +101,8 @@ def _regressed(pairs: Examples, before: Tensor, units: Rescale) -> tuple[Memory,
     memory = Memory(basis, coefficients, persistence, summary, span)
     while (radius := _radius(memory)) > MAX_RADIUS:
         shrunk = 0.999 * MAX_RADIUS / radius
-        memory.coefficients, memory.persistence = (
-            shrunk * memory.coefficients,
-            shrunk * memory.persistence,
-        )
+        memory.coefficients = shrunk * memory.coefficients
+        memory.persistence = shrunk * memory.persistence
     return memory, correction.repeat(copies, 1)
 
 

@@ -76,10 +76,8 @@ class Examples:
 
     def select(self, examples: Tensor) -> Examples:
         """Those of a mask, each with all its copies."""
-        kept, names = (
-            examples.repeat(self.copies),
-            ("readings", "values", "seen", "kinds", "held_out"),
-        )
+        kept = examples.repeat(self.copies)
+        names = ("readings", "values", "seen", "kinds", "held_out")
         parts = {name: getattr(self, name)[kept] for name in names}
         covariates = self.covariates and self.covariates._replace(rows=self.covariates.rows[kept])
         return replace(self, covariates=covariates, rows=self.rows[examples], **parts)

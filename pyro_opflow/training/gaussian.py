@@ -102,9 +102,9 @@ def best_factor(
     size, ridge = values.shape[1], noise.double().square().diag()
     covariance, near = covariance_of(values) + ridge, _nearest_earlier(sites)
     smooth = smooth_covariance(values, sites, noise)(torch.arange(size, device=values.device))
-    families: Any = [_dense_rows, partial(_local_rows, near=near)][
-        : 1 + (for_flow and size > FIRST_LOCAL)
-    ]
+    families: list[Any] = [_dense_rows]
+    if for_flow and size > FIRST_LOCAL:
+        families.append(partial(_local_rows, near=near))
     # By family, shrinkage and value: squared innovations, log sd, and a loss that no scale sways.
     squares, logs, sizes = covariance.new_zeros(3, len(families), len(SHRINKAGES), size)
     fold = shuffled(kinds) % FOLDS
@@ -117,9 +117,8 @@ def best_factor(
             white, sd = family(own.lerp(smooth, shrinkage), unseen.T)
             squares[i, j] += white.square().mean(1) / folds
             logs[i, j] += sd.log() / folds
-            sizes[i, j] += ((white * sd[:, None]).square() + ridge.diag()[:, None]).log().mean(
-                1
-            ) / 2
+            errors = (white * sd[:, None]).square() + ridge.diag()[:, None]
+            sizes[i, j] += errors.log().mean(1) / 2
 
     # Row i of the inverse factor is the conditional distribution of value i.
     inverse, eye = torch.zeros_like(covariance), torch.eye(size).to(covariance)
@@ -168,10 +167,8 @@ def local_covariances(
     smooth, turns = smooth_covariance(values, sites, noise), shuffled(kinds)
     some = torch.randperm(len(values), device=values.device)[:LOCAL_EXAMPLES]
     centred, unseen = values[some] - values.mean(0), turns[some] % FOLDS == 0
-    halves, share = (
-        [centred[rows].T.contiguous() for rows in (~unseen, unseen)],
-        unseen.double().mean(),
-    )
+    halves = [centred[rows].T.contiguous() for rows in (~unseen, unseen)]
+    share = unseen.double().mean()
 
     def covariances(index: Tensor) -> Tensor:
         ridge, target = noise[index].double().square().diag_embed(), smooth(index)

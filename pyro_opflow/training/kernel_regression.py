@@ -124,8 +124,6 @@ def _inducing_points(features: Tensor, kernel: Callable, noise: float) -> Tensor
         own = kernel(features[rows], features) - root[:, rows].T @ root
         tril = torch.linalg.cholesky(own[:, rows] + NUGGET * torch.eye(len(rows)).to(own))
         own = torch.linalg.solve_triangular(tril, own, upper=False)
-        root, left = (
-            torch.cat([root, own]),
-            (left - own.square().sum(0)).clamp(min=0).index_fill(0, rows, 0),
-        )
+        root = torch.cat([root, own])
+        left = (left - own.square().sum(0)).clamp(min=0).index_fill(0, rows, 0)
     return features[torch.cat(chosen)]

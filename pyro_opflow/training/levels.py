@@ -63,9 +63,8 @@ class Levels:
         values = self.values[:, :count][rows]
         values = values + self.noise[:count] * torch.randn_like(values)
         if self.context:
-            values = (values - self.context.loc[:, :count][rows]) / self.context.scale[:, :count][
-                rows
-            ]
+            loc, scale = (own[:, :count][rows] for own in (self.context.loc, self.context.scale))
+            values = (values - loc) / scale
         return self.factor.leading(count).whiten(values)
 
     def in_order(self, couplings: Mapping[int, Coupling]) -> list[Coupling]:
@@ -132,10 +131,8 @@ class Levels:
         return innovations, self.seen[:, level][rows], base, *context
 
     def _network(self, level: slice) -> nn.Module:
-        bins, summary = (
-            bins_of(level),
-            Summary(self.context.code.shape[1]) if self.context else None,
-        )
+        bins = bins_of(level)
+        summary = Summary(self.context.code.shape[1]) if self.context else None
         if not level.start:
             return Unconditional(bins, summary).to(self.values)
         several_channels = bool(self.sites[:, 0].any())

@@ -48,10 +48,8 @@ class Responses:
         self.predictors = Predictors(features, local, *unseen)
         self.code = code_of(self.predictors)
         rows = examples.covariates.rows
-        self.sample, self.steps = (
-            rows[: min(KEPT_ROWS, 1 + KEPT_NUMBERS // rows.shape[1])].clone(),
-            0,
-        )
+        self.sample = rows[: min(KEPT_ROWS, 1 + KEPT_NUMBERS // rows.shape[1])].clone()
+        self.steps = 0
 
     def judged(self) -> tuple[Response, Context]:
         """From the examples that are not held out; and the context of all the examples."""
@@ -168,10 +166,8 @@ class Responses:
         data, predictors = self.data, self.predictors
         truth, seen = (own[rows[:, None], values] for own in (data.values, data.seen))
         truth = truth + data.noise[values] * torch.randn_like(truth)
-        mean, widening = (
-            predictors.scores[rows] @ self.basis[:, values],
-            (1 + predictors.mean_variance[rows]).sqrt(),
-        )
+        mean = predictors.scores[rows] @ self.basis[:, values]
+        widening = (1 + predictors.mean_variance[rows]).sqrt()
         local = predictors.local[rows].to(truth)
         places, weights = values.expand(len(rows), -1), seen * self.trust[rows]
         return self.code[rows], local, mean, places, widening, truth, weights

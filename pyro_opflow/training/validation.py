@@ -27,9 +27,8 @@ def arranged(values: Tensor, groups: Tensor | None) -> tuple[Tensor, Tensor]:
     if groups is not None:  # Copies in different groups are told apart by their groups' others.
         groups = groups.to(kinds)
         order = groups.bincount(kinds.double().square())[groups].argsort()
-    order = order[kinds[order].argsort(stable=True)][
-        torch.randperm(len(kinds), device=kinds.device)
-    ]
+    order = order[kinds[order].argsort(stable=True)]
+    order = order[torch.randperm(len(kinds), device=kinds.device)]
     if groups is None:
         # A function that recurs often, such as a dry day, is no copy: both sides need their share.
         common = (kinds.bincount()[kinds] > max(COMMON * len(kinds), 4))[order]

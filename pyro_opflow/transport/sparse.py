@@ -39,10 +39,8 @@ class SparseTransport:
         from scipy.sparse import block_diag, vstack  # Slow to import.
 
         self.flow, self.colour, unknown = flow, flow.colour.in_float64(), known.isnan()
-        self.loc, self.scale = (
-            flow.units.loc.double().flatten(),
-            flow.units.scale.double().flatten(),
-        )
+        self.loc = flow.units.loc.double().flatten()
+        self.scale = flow.units.scale.double().flatten()
         self.unknown = flow.order[unknown[flow.order]]
         free = flow.free(known.double()).where(~unknown, self.loc)
         self.base, slopes = (free - self.loc) / self.scale, self._linearised(free)[1]
@@ -72,8 +70,8 @@ class SparseTransport:
         for level in reversed(self.flow.levels):
             white, log_det = level.inverse(white)
             total = total + log_det
-        squares = (own.double().square().sum(-1) for own in (noise, white))
-        total = total + self.constant + self.precision.log_det + (next(squares) - next(squares)) / 2
+        proposed, prior = (own.double().square().sum(-1) for own in (noise, white))
+        total = total + self.constant + self.precision.log_det + (proposed - prior) / 2
         return nn.Sequential(*self.flow.output)((self.loc + self.scale * standard).to(noise)), total
 
     def take(self, problems: Tensor) -> SparseTransport:

@@ -99,10 +99,8 @@ def _cavity(
 ) -> tuple[Tensor, Tensor]:
     """What a Gaussian and the other values' factors say of each value: a precision and a pull."""
     covariance = torch.linalg.inv(matrix + precision.diag_embed())
-    mean, variance = (
-        (covariance @ (shift + pull[..., None]))[..., 0],
-        covariance.diagonal(0, -2, -1),
-    )
+    mean = (covariance @ (shift + pull[..., None]))[..., 0]
+    variance = covariance.diagonal(0, -2, -1)
     return 1 / variance - precision, mean / variance - pull
 
 
