@@ -175,7 +175,7 @@ class _Trial:
         self.hidden = self._each(hidden.select(kept))
 
     def of_prior(self, archive: Archive) -> tuple[Tensor, Tensor]:
-        """Also which functions' runs converged."""
+        """The scores of the archive's prior, and which functions' runs converged."""
         table = torch.empty(len(self.hidden), 2, device="cpu")
 
         def keep(rows: Tensor, functions: Tensor) -> None:
@@ -214,7 +214,7 @@ def _example_count(prior: FunctionPrior) -> int:
 
 
 def _table(scores: dict[str, Tensor]) -> pd.DataFrame:
-    """From each function's CRPS and coverage."""
+    """`Check.table`, from each function's CRPS and coverage under each rival."""
     ours, rows = scores[PRIOR][:, 0], {}
     for name, own in scores.items():
         crps, coverage = own.mean(0).tolist()

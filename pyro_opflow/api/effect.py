@@ -109,7 +109,7 @@ def effect(
 
 
 def _precision(response: Response, place: int) -> Tensor:
-    """Of one covariate's features among the examples. It is zero for the others'."""
+    """The precision of one covariate's features among the examples, with zeros for the others."""
     features = encoded(response.encoders, response.examples)[0]
     sizes = [own.size for own in response.encoders]
     own = torch.zeros_like(features[0])

@@ -45,7 +45,7 @@ def noise_for(archive: Archive, noise: Any) -> Tensor:
 
 
 def _pass_as_exact(archive: Archive, none: Tensor) -> bool:
-    """Noise would make most functions too rough for the prior. A short run shows that."""
+    """Whether a short run finds the readings exact. Noise would make them too rough."""
     knowledge, prior, parts = archive.knowledge(none), archive.given, []
     for rows in regressions.batches(knowledge, archive.rows):
         target = regressions.Regressions.of(prior.take(rows), knowledge.problems(rows), math.inf)
@@ -57,7 +57,10 @@ def _pass_as_exact(archive: Archive, none: Tensor) -> bool:
 
 
 def _likeliest(archive: Archive) -> Tensor:
-    """By the Gaussian with the prior's moments, which is consistent whatever the prior's shape."""
+    """Each channel's most probable noise, under the Gaussian with the prior's moments.
+
+    That estimate is consistent whatever the prior's shape.
+    """
     prior, observations = archive.prior, archive.observations
     if observations.size <= MAX_DENSE:
         draws, detail = drawn(archive.given), prior.detail

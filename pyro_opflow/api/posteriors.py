@@ -129,7 +129,7 @@ class Posteriors:
         yield from self._round(partial(regressions.sampled, budget=budget), FITTED)
 
     def _round(self, method: Callable[..., regressions.Found], few_gaps: int = -1) -> Iterator[int]:
-        """For the functions that have not converged.
+        """Apply `method` to the functions that have not converged.
 
         :param few_gaps: For MCMC, which passes over those with so few. It would take minutes for a
             large function, so that needs a time budget.
@@ -175,7 +175,10 @@ class Posteriors:
     def _note(
         self, rows: Tensor, block: Archive, knowledge: Knowledge, own: Tensor, found: Weighted
     ) -> int:
-        """Of the functions at `own` in a `block` of the `rows`. Counts the newly converged."""
+        """Record what was `found` of some functions, and count the newly converged ones.
+
+        They are at the positions `own` in `block`, which holds these `rows` of the archive.
+        """
         exact = knowledge.exact[own, None, None].to(found.draws)
         surprise = Surprise.given(block.given, knowledge, own, found.draws)
         has_gaps, rows = exact.isnan().flatten(1).any(1), rows[own]

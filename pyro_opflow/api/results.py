@@ -205,7 +205,7 @@ class _Labels:
 def on_domain(
     functions: xr.DataArray, grid: Domain, rename: Callable[[str, np.ndarray], str] | None = None
 ) -> xr.DataArray:
-    """With the coordinates of any `Points`, and with what `domain_of` needs."""
+    """`functions` with the coordinates of any `Points`, and the attributes for `domain_of`."""
     attrs: dict[str, Any] = {"grid_axes": len(grid.shape)}
     # The array itself shows any mask, and has the labels of any points.
     implied = ["mask", *["aliases"] * isinstance(grid, Points)]

@@ -41,7 +41,7 @@ def sparse_gaussian(examples: Tensor, like: FunctionPrior) -> OpFlow:
 
 
 def mixtures(examples: Tensor, scale: Tensor) -> Iterator[Iterator[Component]]:
-    """With each of the `COUNTS` that there are enough `examples` for, and at least the first."""
+    """A mixture for each of the `COUNTS` that the `examples` suffice for, and always the first."""
     scores, whole = leading_scores((examples / scale).float()), covariance_of(examples)
 
     def component(own: Tensor) -> Component:

@@ -26,7 +26,7 @@ class SurpriseWarning(UserWarning):
 
 
 class Surprise(NamedTuple):
-    """Each function's: its `size`, its Monte Carlo `error`, and the count of `readings`."""
+    """Each function's surprise (`size`), its Monte Carlo `error`, and its count of `readings`."""
 
     size: Tensor
     error: Tensor

@@ -90,7 +90,7 @@ class Encoder(nn.Module):
         return gaps if self.variances is None else gaps & gaps.all(-1, keepdim=True)
 
     def _guess(self, centred: Tensor, known: Tensor) -> Tensor:
-        """By probabilistic PCA."""
+        """The conditional mean of a vector given its `known` entries, by probabilistic PCA."""
         variances = self.variances.to(centred)  # type: ignore[union-attr]
         root = (self.basis / self.basis.norm(dim=0)).to(centred) * variances.sqrt()
         ridge = (variances[-1] + 1e-4 * variances.mean()) * torch.eye(len(variances)).to(root)
@@ -98,7 +98,7 @@ class Encoder(nn.Module):
         return torch.linalg.solve(precision, (centred @ root)[..., None])[..., 0] @ root.T
 
     def _plain(self, values: Tensor) -> Tensor:
-        """A date ends with its trend and with time itself, both in years."""
+        """The features before projection. A date's last two are its trend and time, in years."""
         own = self.covariate
         if own.kind == "category":
             return _one_hot(values, len(own.categories))

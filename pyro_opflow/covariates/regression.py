@@ -57,7 +57,10 @@ class KernelRegression(nn.Module):
         return scores, (1 - explained).clamp(min=0) / self.noise
 
     def variance_of(self, features: Tensor, weights: Tensor) -> Tensor:
-        """Likewise, of weighted sums of the means at `features`: one for each row of `weights`."""
+        """The variance of weighted sums of the means at `features`, one for each row of `weights`.
+
+        It is a multiple of the functions' own variance, as in `forward`.
+        """
         before = (weights @ self._kernel(features, features) * weights).sum(-1)
         explained = weights @ self._kernel(features, self.centres) @ self.root.double()
         return (before - explained.square().sum(-1)).clamp(min=0) / self.noise

@@ -22,7 +22,10 @@ NUMBERS_AT_ONCE = 2**22
 
 
 class Context(nn.Module):
-    """`loc` and `scale` are ``(..., value)``: in standard units, and in coarse-to-fine order."""
+    """What covariates or earlier functions give a flow: a mean, a scale and a code.
+
+    `loc` and `scale` are ``(..., value)``, in standard units and in coarse-to-fine order.
+    """
 
     tag = "context"
     loc: Tensor
@@ -161,7 +164,7 @@ class Response(nn.Module):
         return self.context(Predictors(features, local, *self.regression(features)))
 
     def _borrowed(self, rows: Tensor) -> Context:
-        """The mean and spread over the values that the most similar examples had in those gaps."""
+        """The context of rows with gaps, averaged over fillings from the most similar examples."""
         donors, unknown = self.examples.to(rows), self.unknown(rows)
         own, theirs = (encoded(self.encoders, part)[0] for part in (rows, donors))
         # A missing covariate must not count. Its features are zero, except for its last, a flag.
@@ -195,7 +198,7 @@ class Response(nn.Module):
         return weighted_sums(values, self.corners, self.weights)
 
     def on(self, move: Resampling) -> Response:
-        """Its covariates stay on the grid that it learned from."""
+        """The response on another grid. Covariates stay on the grid that it learned from."""
         new, (corners, weights, _) = copy.deepcopy(self), move.stencil
         starts = torch.arange(0, self.corners.shape[1], move.old.size)[:, None]
         corners = (corners[:, None] + starts).flatten(1)

@@ -71,7 +71,7 @@ def stencil_of(own: Stencil | Averaging) -> Stencil:
 
 
 def points_of(x: Any, grid: Domain) -> Any:
-    """What has the labels of the readings' rows."""
+    """The part of `x` that carries the labels of the readings' rows."""
     if not isinstance(x, Averages):
         return x
     if not isinstance(x.weights, pd.DataFrame | xr.DataArray) or x.weights.ndim == len(grid.shape):

@@ -31,7 +31,8 @@ EPOCH, DAY = pd.Timestamp("1970-01-01"), pd.Timedelta(1, "D")
 
 @dataclass(frozen=True)
 class Covariate:
-    """
+    """The description of one covariate, as a saved prior holds it.
+
     :ivar kind: "number", "duration", "category" or "date". A category is read as its position
         in `categories`, and a date as days on the wall clock of its `zone`.
     :ivar shape: Of one function's value. `names` and `labels` are those of its dimensions.
@@ -167,7 +168,7 @@ class Covariate:
         return ((numbers - loc) / scale).flatten(-2), rows
 
     def _array(self, values: Any) -> tuple[Tensor, pd.Index | None]:
-        """As ``(..., channel, point)``."""
+        """An array covariate as ``(..., channel, point)``, and the labels of its rows."""
         if isinstance(values, xr.DataArray) and set(self.names) <= set(values.dims):
             values = values.transpose(..., *self.names)
         numbers, dims = Labelled.of(
@@ -292,7 +293,7 @@ def _kind_of_text(name: str, distinct: pd.Index) -> str:
 
 
 def _name_of(zone: Any) -> str:
-    """One that pandas reads back. Dateutil's zones know only their files."""
+    """A time zone's name that pandas reads back. Dateutil's zones know only their files."""
     return (
         f"dateutil/{zone._filename.split('zoneinfo/')[-1]}"
         if hasattr(zone, "_filename")

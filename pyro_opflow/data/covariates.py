@@ -93,7 +93,7 @@ def matched_rows(
 
 
 def _columns(table: Any, names: Sequence[str] = ()) -> dict[str, Any]:
-    """`names` are looked for among the rows' labels too."""
+    """A table's columns by name. `names` are also looked for in its index or coordinates."""
     if isinstance(table, pd.DataFrame):
         if table.columns.has_duplicates:
             raise ValueError(f"covariates has two columns of one name: {list(table.columns)}")
@@ -140,13 +140,13 @@ def _stacked(values: Any) -> Any:
 
 
 def _together(parts: dict[str, Tensor]) -> Iterator[Tensor]:
-    """On one device: an accelerator, if any of them is."""
+    """The `parts` on one device, which is an accelerator if any of them is on one."""
     device = max((own.device for own in parts.values()), key=lambda own: own.type != "cpu")
     return (own.to(device) for own in parts.values())
 
 
 def _among(values: Any, data: Any, labels: pd.Index) -> Any:
-    """Without any labelled rows that belong to no example."""
+    """A covariate's `values`, without any labelled rows that belong to no example."""
     own = row_labels(values)
     if own is None or own.nlevels > 1 or not own.is_unique or len(own) <= len(labels):
         return values

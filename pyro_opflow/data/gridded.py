@@ -109,7 +109,7 @@ def read_gridded(
 
 
 def _aligned(data: Labelled, grid: Domain, channels: Channels) -> Tensor:
-    """The last dimensions are the channels', if any, and the axes'."""
+    """The values in the order of `channels` and `grid`, whose dimensions must come last."""
     values = data.values
     for axis, dim in enumerate(data.dims[-len(grid.shape) :]):
         if (places := along(dim, grid, axis)) is not None:
@@ -138,7 +138,7 @@ def _named_axes(data: Labelled, dims: list[int], grid: Domain) -> list[int | Non
 
 
 def _axes(data: Labelled, dims: list[int], grid: Domain) -> list[int]:
-    """By name; or the last dimensions, if no name speaks against them."""
+    """The dimension for each axis: by name, or else the last ones unless their names conflict."""
     if None not in (named := _named_axes(data, dims, grid)):
         return named  # type: ignore[return-value]
     wanted, names = grid.alias_names, [data.dims[dim].name for dim in dims[-len(grid.shape) :]]
@@ -150,7 +150,7 @@ def _axes(data: Labelled, dims: list[int], grid: Domain) -> list[int]:
 
 
 def _telling(data: Labelled, dims: list[int], count: int, first: int = 1) -> list[int]:
-    """Less any with a single coordinate, such as one level, as long as `count` are left."""
+    """`dims` without those that have one coordinate, as long as `count` of them remain."""
     dims = list(dims)
     for dim in dims[first:][::-1]:
         labels = data.dims[dim].labels

@@ -168,6 +168,7 @@ def rows_for(own: pd.Index | None, wanted: pd.Index | None, what: str, whose: st
 
 
 def _find(own: pd.Index, known: pd.Index) -> np.ndarray | None:
+    """The position of each of `own` among `known`, or None unless all match different ones."""
     if kind_of(own) != kind_of(known) or own.hasnans:
         return None
     if is_text(known):

@@ -37,7 +37,7 @@ class Readings(NamedTuple):
         return self.stencil.weights.amax(0) > 1 - NEAR
 
     def variances(self, noise: Tensor) -> Tensor:
-        """Of the errors, given the variance of the `noise` at each value; 1 in spare places."""
+        """The errors' variances, given that of the `noise` at each value; 1 in spare places."""
         return (noise[self.stencil.corners[0]] + self.missed).where(self.present, 1)
 
     def take(self, index: Tensor) -> Readings:
@@ -85,7 +85,7 @@ class Observations:
     def listing(
         cls, owners: Tensor, readings: Readings, grid: Domain, channels: Channels, labels: pd.Index
     ) -> Observations:
-        """From a list, which is kept as it is."""
+        """From a list of readings, which all stay among the `others`."""
         check_size(size := grid.size * len(channels or [0]))
         values = readings.values.new_full((len(labels), size), torch.nan)
         return cls(grid, channels, labels, values, readings, owners)
@@ -199,7 +199,7 @@ class Observations:
         )
 
     def keeping(self, kept: Tensor) -> Observations:
-        """With those of the `others` that a mask picks."""
+        """A copy with only those of the `others` that the mask `kept` picks."""
         return replace(self, others=self.others.take(kept), owners=self.owners[kept])
 
     def within(self, points: Tensor) -> Observations:
@@ -229,7 +229,7 @@ class Observations:
         )
 
     def of_channel(self, channel: int) -> tuple[Tensor, Tensor]:
-        """Its part of `values`, and which of the `others` are its own."""
+        """A channel's part of `values`, and a mask of its readings among the `others`."""
         own = self.others.stencil.corners[0] // self.grid.size == channel
         return self.values.split(self.grid.size, 1)[channel], own
 

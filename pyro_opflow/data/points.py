@@ -60,7 +60,7 @@ def locate(grid: Domain, x: Any) -> list[Tensor]:
 
 
 def row_labels(x: Any) -> pd.Index | None:
-    """Of a table or a list of points, if it has any."""
+    """The labels of the rows of a table or a list of points, if it has any."""
     if isinstance(x, Mapping) and not isinstance(x, xr.Dataset):
         x = next(iter(x.values()), None)
     if isinstance(x, xr.DataArray | xr.Dataset):

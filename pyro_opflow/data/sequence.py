@@ -28,7 +28,8 @@ SECONDS = "seconds"
 
 
 class Links(NamedTuple):
-    """
+    """The order of some functions in time.
+
     :ivar earlier: For each function, the position of the one before it, or -1.
     :ivar step: From one label to the next, by its unit: seconds or plain numbers.
     """
@@ -112,7 +113,7 @@ def _places(labels: pd.Index) -> tuple[np.ndarray, str, np.ndarray]:
 
 
 def _dates(covariates: Sequence[Covariate], table: Tensor | None) -> np.ndarray | None:
-    """In seconds, if just one covariate is a date."""
+    """Each function's date in seconds, if exactly one covariate is a date."""
     dated = [i for i, own in enumerate(covariates) if own.kind == "date"]
     if len(dated) != 1 or table is None:
         return None

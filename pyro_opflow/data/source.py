@@ -24,7 +24,8 @@ MIN_EXAMPLES = 10
 
 
 class Source:
-    """
+    """The examples of a `fit`, with their options, read and screened.
+
     :ivar observations: Those in memory: all, or a fixed random sample of a `stream`.
     :ivar rows: Their positions in the data.
     :ivar groups: A number for each example of the data, if there are groups.

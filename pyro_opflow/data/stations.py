@@ -20,7 +20,7 @@ PLANES = ("x", "y", "z"), ("x", "y"), ("easting", "northing")
 
 
 def own_points(dim: Dim) -> Points | None:
-    """Those of a dimension that has coordinates beside its labels."""
+    """The `Points` of a dimension of stations, if it has coordinates beside its labels."""
     if dim.places is None:
         return None
     names = list(dim.places)
@@ -36,7 +36,7 @@ def own_points(dim: Dim) -> Points | None:
 
 
 def among(dim: Dim, points: Points) -> np.ndarray | None:
-    """The position of each of a dimension's entries, unless nothing but their order says."""
+    """The position among `points` of each entry of `dim`. None if they can only go by order."""
     closest, is_near = _by_place(dim, points)
     if closest is not None and is_near.all() and len(set(closest)) == len(closest):
         return closest
@@ -75,7 +75,10 @@ def has_labels(points: Points) -> bool:
 
 
 def by_label(labels: Any, points: Points) -> np.ndarray | None:
-    """None unless all of them are known. A number matches its text, as a file's header has it."""
+    """The position of each label among the points, or None unless all are known.
+
+    A number matches its text, as a file's header has it.
+    """
     labels = labels.values if isinstance(labels, xr.DataArray) else labels
     codes, distinct = pd.factorize(decoded(pd.Index(labels)), use_na_sentinel=False)
     found = points.labels.map(label_text).get_indexer(distinct.map(label_text))[codes]
@@ -83,7 +86,7 @@ def by_label(labels: Any, points: Points) -> np.ndarray | None:
 
 
 def coordinates_of(dim: Dim, points: Points) -> pd.DataFrame | None:
-    """Its own along the axes of the `points`, if it has them all."""
+    """A dimension's coordinates along the axes of the `points`, if it has them all."""
     if dim.places is None:
         return None
     names = list(dim.places)

@@ -63,7 +63,7 @@ class Averaging(NamedTuple):
 
     @classmethod
     def of_weights(cls, grid: Domain, weights: Tensor, device: torch.device) -> Averaging:
-        """Of the values themselves, so that nothing is missed. Each reading is a row."""
+        """Weighted averages of the grid values, one for each row. Interpolation misses nothing."""
         if (wrong := ~((weights >= 0) & weights.isfinite()).all(1) | ~weights.any(1)).any():
             raise ValueError(
                 f"average {int(wrong.nonzero()[0])} needs weights that are finite, not negative, "
@@ -81,14 +81,14 @@ class Averaging(NamedTuple):
 
 
 def areas_at(grid: Domain, places: Tensor) -> Tensor:
-    """Of equal steps along the axes."""
+    """The relative areas that equal steps along the axes cover at `places`."""
     if grid.sphere:
         return places[:, grid.globe[0]].deg2rad().cos()
     return torch.ones_like(places[:, 0])
 
 
 def _sites(low: Tensor, widths: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
-    """The box that each belongs to, and its place."""
+    """Midpoints that fill some boxes: the box that each belongs to, and its place."""
     sides = (SITES_PER_STEP * (widths / steps).clamp(min=1) - 1e-6).ceil().where(widths > 0, 1)
     _check_count(float(sides.prod(1).sum()) * 2 ** len(steps))
     sides = sides.long()
@@ -100,7 +100,7 @@ def _sites(low: Tensor, widths: Tensor, steps: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _listed(index: Tensor, weights: Tensor, places: Tensor, size: int) -> Stencil:
-    """From entries at ``(reading, value)``, which may repeat."""
+    """A stencil from weights at ``(reading, value)`` indices. Repeated ones are summed."""
     keys, own = (index[0] * size + index[1]).unique(return_inverse=True)
     reading, counts = keys // size, (keys // size).bincount()
     _check_count(len(counts) * int(counts.max()))

@@ -28,7 +28,7 @@ class Detail:
 
     @classmethod
     def of(cls, draws: Tensor, grid: Domain) -> Detail:
-        """Scaled so that, at each point, the kernel's functions bend as much as `draws` do."""
+        """Fitted to `draws`, and scaled at each point to match their second differences."""
         channels = draws.double().reshape(len(draws), -1, grid.size).cpu().unbind(1)
         kernels = [Kernel.fit(values, grid.unit_points) for values in channels]
         scale = torch.stack([values.std(0) for values in channels])
@@ -56,7 +56,7 @@ class Detail:
         return (correlation + nugget * matern(points, reach, 2.5, others)) / (1 + nugget)
 
     def kriged(self, channel: int, stencil: Stencil) -> Stencil:
-        """For the same places, with the weights that miss least. Some may be negative.
+        """A stencil for the same places with ordinary kriging's weights, which may be negative.
 
         What they miss is all but independent of the values at the points, as samplers assume.
         """
@@ -117,13 +117,16 @@ class Detail:
 
 
 def differenced(values: Tensor, index: Tensor, weights: Tensor) -> Tensor:
-    """One of the `second_differences` a domain, applied to ``(function, point)`` values."""
+    """Applies one set of `second_differences` to ``(function, point)`` values."""
     pairs = zip(index.to(values.device), weights.to(values), strict=True)
     return sum(values[:, own] * weight for own, weight in pairs)  # type: ignore[return-value]
 
 
 def second_differences(grid: Domain) -> list[tuple[Tensor, Tensor]]:
-    """Each value less its neighbours' guess, as indices and weights: in a box, for each axis."""
+    """Each value less its interpolation from its neighbours, as indices and weights.
+
+    A box has one set for each axis.
+    """
     if not grid.is_box or max(grid.shape) < 3:
         points, own = grid.unit_points, torch.arange(grid.size, device="cpu")[None]
         corners, weights = scattered(points, points, grid.ndim, skip=1)

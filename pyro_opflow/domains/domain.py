@@ -142,7 +142,7 @@ class Domain:
         return str(self.index(axis)[0] + pd.Timedelta(seconds=number))
 
     def refuse(self, wrong: Tensor, columns: Sequence[Tensor], cause: str) -> None:
-        """The first of some places that is `wrong`, unless they are mapped."""
+        """Raise for the first place that is `wrong`. Under `torch.vmap` it cannot, and passes."""
         if not is_mapped(wrong) and wrong.any():
             first = int(wrong.nonzero()[0])
             place = ", ".join(self.label(i, own[first].item()) for i, own in enumerate(columns))
@@ -187,7 +187,7 @@ class Domain:
 
     @property
     def turns(self) -> list[float | None]:
-        """What may be added along each axis without changing a place."""
+        """Each axis's period, or None. On a sphere, longitude always has one of 360."""
         return [TURN if i in self.globe[1:] else own for i, own in enumerate(self.periods)]
 
     @property
@@ -270,6 +270,7 @@ class Domain:
                 )
 
     def _on_globe(self, columns: list[Tensor], check: bool) -> Tensor | bool:
+        """Whether each place's latitude lies between the poles."""
         if not self.sphere:
             return True
         past = columns[self.globe[0]].abs() > TURN / 4
@@ -298,7 +299,7 @@ def check_domain(grid: Any) -> None:
 
 
 def rounded(unit_points: Tensor) -> Tensor:
-    """So that the choice of units breaks no tie."""
+    """Rounded to 24 bits, so that ties in distance do not depend on the user's units."""
     return (unit_points * 2**24).round() / 2**24
 
 
@@ -312,7 +313,7 @@ def globe_among(names: Sequence[Any]) -> tuple[int, ...]:
 
 
 def names_for(own: Sequence[Any], names: Sequence[str] | None) -> tuple[str, ...]:
-    """Of some axes: those that are given, or else their `own` if all have one."""
+    """The axes' names: `names` if given, else their `own` if all have one, else placeholders."""
     if not 1 <= len(own) <= 3:
         raise ValueError(f"a domain has one to three axes, not {len(own)}")
     named = all(isinstance(name, str) for name in own) and len(set(own)) == len(own)

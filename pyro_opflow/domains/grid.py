@@ -105,7 +105,7 @@ class Grid(Domain):
         return Grid.from_coords(*map(self.index, range(self.ndim)), **changes).aliased(self.aliases)
 
     def stated(self, periods: Sequence[float | None]) -> list[Any]:
-        """With durations in place of a time axis's seconds."""
+        """`periods` as users state them, with durations in place of a time axis's seconds."""
         pairs = zip(periods, self.kinds, strict=True)
         return [own if not own or kind == NUMBER else pd.Timedelta(own, "s") for own, kind in pairs]
 

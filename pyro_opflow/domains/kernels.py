@@ -47,7 +47,7 @@ class Kernel:
     @classmethod
     @torch.inference_mode(False)
     def fit(cls, values: Tensor, points: Tensor, noise: Tensor | float = 0.0) -> Kernel:
-        """The likeliest for ``(function, point)`` values, once white `noise` is added to them."""
+        """By maximum likelihood, for ``(function, point)`` values with white `noise` added."""
         # Points far apart show the range, and a patch of neighbours shows the smoothness.
         values, points = values[:: max(1, len(values) // 8000)], points.cpu()
         spread = torch.from_numpy(np.random.default_rng(0).permutation(len(points)))
@@ -73,7 +73,11 @@ def likeliest(
     start: list[float],
     bounds: list[tuple[float, float]],
 ) -> tuple[Tensor, float]:
-    """The arguments of the least `loss`: log length scales and then the caller's own; and ν."""
+    """The parameters and the smoothness ν that minimise `loss`.
+
+    The parameters are a log length scale for each of the `axes`, and then the caller's own, which
+    have this `start` and these `bounds`.
+    """
     start, bounds = [math.log(0.2)] * axes + start, [(-8.0, 3.0)] * axes + bounds
     fits = {nu: minimise(loss, start, bounds, nu) for nu in SMOOTHNESSES}
     nu = min(fits, key=lambda nu: fits[nu][0])

@@ -13,7 +13,7 @@ from pyro_opflow.domains.points import Points
 
 
 def notes_of(domain: Domain) -> dict[str, Any]:
-    """Only those that say something. A mask is the flat positions at which it changes."""
+    """The keywords of `rebuilt` that are not defaults. A mask is listed by where it changes."""
     is_points = isinstance(domain, Points)
     labels = [[*own.tolist()] if is_points else None for own in domain.dims.values()]
     aliases = [

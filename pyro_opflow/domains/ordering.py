@@ -64,7 +64,7 @@ def levels(size: int) -> list[slice]:
 
 
 def along_a_curve(points: Tensor) -> Tensor:
-    """Each point's turn on Morton's curve through the unit cube, any run of which is a patch."""
+    """Each point's rank on Morton's curve, any stretch of which is a compact patch."""
     cells, key = (points * (2**BITS - 1)).long(), 0
     for bit, axis in product(reversed(range(BITS)), cells.T):
         key = 2 * key + (axis >> bit & 1)
@@ -83,7 +83,7 @@ def _is_lattice(grid: Domain) -> bool:
 
 
 def _farthest_first(points: np.ndarray) -> Tensor:
-    """Each point's turn, if the next is always the farthest from those taken."""
+    """Each point's rank in maximin order, where the next is the farthest from those taken."""
     from scipy.spatial import KDTree  # Slow to import.
 
     tree, turns = KDTree(points), np.zeros(len(points), int)

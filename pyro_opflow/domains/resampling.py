@@ -58,6 +58,7 @@ def _same_ends(ours: np.ndarray, theirs: np.ndarray) -> bool:
 
 
 def _like(old: Domain, new: Domain) -> Domain:
+    """`new`, with the names, periods, sphere and mask of `old` where it states none."""
     names = new.names if new.is_named else old.names
     if not isinstance(new, Grid):
         sphere = new.sphere or (old.sphere and new.ndim == 2)

@@ -15,7 +15,7 @@ EDGE_WEIGHT, EDGE_REACH = 8.0, 1.5
 
 
 class Summary(nn.Module):
-    """What one level makes of a code with that many `inputs`."""
+    """Reduces a context's code, of length `inputs`, to the few features that one level uses."""
 
     tag = "summary"
 

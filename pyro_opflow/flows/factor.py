@@ -49,6 +49,7 @@ class Factor(nn.Module):
         raise NotImplementedError
 
     def innovations(self, values: Tensor) -> Tensor:
+        """The white noise that gives these `values`."""
         raise NotImplementedError
 
     def whitening(self) -> Any:
@@ -56,7 +57,10 @@ class Factor(nn.Module):
         raise NotImplementedError
 
     def sd(self, known: int | None = None) -> Tensor:
-        """Of each value given all earlier ones; or of all after the first `known`, given those."""
+        """Each value's sd given all earlier values.
+
+        With `known`, the sd of each value after the first `known`, given only those.
+        """
         raise NotImplementedError
 
     def leading(self, count: int, order: Tensor | None = None) -> Factor:

@@ -87,8 +87,11 @@ class Flow(OpFlowTransform):
         return values.where(~functions.isnan(), torch.nan)
 
     def floors(self, functions: Tensor) -> tuple[Tensor, Tensor]:
-        """A reading on a warp's floor stands for any score below it. For those, where the flow has
-        that floor, and the way from there to the furthest draws. For all others, both are NaN."""
+        """For each value that lies on a warp's floor, the floor and its depth. Else both are NaN.
+
+        Such a reading is censored: it stands for any score beyond the floor. The depth is the
+        signed distance from the floor to the furthest draws.
+        """
         warp = warp_among(self.output)
         if warp is None:
             return (torch.full_like(functions[:1], torch.nan).expand_as(functions),) * 2
@@ -128,7 +131,7 @@ class Flow(OpFlowTransform):
             )
 
     def _placed(self, values: Tensor) -> Tensor:
-        """From the coarse-to-fine order of a context."""
+        """A context's values, moved from coarse-to-fine order to the grid's."""
         return (
             self.response.placed(values) if self.response else values[..., self.colour.factor.rank]
         )

@@ -1,4 +1,4 @@
-"""A Gaussian mixture's opinion of one level, given the coarser ones."""
+"""A Gaussian mixture's prediction of one level, given the coarser ones."""
 
 from __future__ import annotations
 
@@ -16,14 +16,17 @@ KNOTS_REACH, TAIL = 1.6, 1e-4
 
 
 class Forecast(NamedTuple):
-    """Of a level's innovations, by each component: ``(..., component)``, and then its targets."""
+    """A Gaussian mixture over a level's innovations.
+
+    `weights` is ``(..., component)``, and the others are ``(..., component, target)``.
+    """
 
     weights: Tensor
     means: Tensor
     variances: Tensor
 
     def parameters(self, bins: int) -> Tensor:
-        """Of the `Spline` that has the blend's mean and sd, and its quantiles at the knots."""
+        """Those of the `Spline` with the mixture's mean and sd, and its quantiles at the knots."""
         shares = self.weights[..., None, :]
         mean = shares @ self.means
         offsets = self.means - mean

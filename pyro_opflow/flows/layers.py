@@ -21,7 +21,7 @@ class Layer(nn.Module):
         raise NotImplementedError
 
     def free(self, y: Tensor) -> Tensor:
-        """Where examples lie before the layer."""
+        """The inverse alone, for data. A layer with limits first moves the data inside them."""
         return self.inverse(y)[0]
 
     def on(self, move: Resampling) -> "Layer":

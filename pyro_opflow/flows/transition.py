@@ -58,7 +58,7 @@ class Transition(nn.Module):
         return {"flow": self.flow.parts, **own}
 
     def context(self, rows: Tensor | None) -> Context | None:
-        """Of the covariates alone. It is the costly part, and the same for any history."""
+        """The context of the covariates alone. It is costly, and the same for any history."""
         return self.flow.response(rows) if self.flow.response else None
 
     def after(self, before: Tensor, context: Context | None) -> Flow:
@@ -68,7 +68,7 @@ class Transition(nn.Module):
 
 
 def moved(context: Context | None, shift: Tensor, code: Tensor) -> Context:
-    """With a `shift` of its mean, and more `code`."""
+    """`context` with a `shift` of its mean, and with more `code` appended."""
     if context is None:
         return Context(shift, torch.ones_like(shift), code)
     loc = context.loc + shift

@@ -135,10 +135,13 @@ def _figures(draws: Tensor, diverging: Tensor, chains: int, limit: float) -> lis
 
 
 def _slowest_direction(draws: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Its share of variance between walkers, the value that weighs most, and each walker's place.
+    """The combination of values that mixes worst.
 
     Modes may lie apart in no single value. Each half of the walkers looks for the direction in
     which its paths' means differ most, and the other half is measured along it.
+
+    :return: Its share of variance between walkers, the value that weighs most in it, and each
+        walker's place along it.
     """
     shares = []
     for searched, held_out in (

@@ -49,7 +49,8 @@ class Target(Protocol):
 
 
 class Progress(NamedTuple):
-    """
+    """How far a run has got.
+
     :ivar windows: Of tuning, still to come.
     :ivar length: The draws to make before the next diagnostics, one in every `spacing` moves.
     :ivar spent: Evaluations since warm-up first ended, of which the present draws took `cost`.

@@ -28,7 +28,8 @@ IMPOSSIBLE = -1e300
 
 
 class Weighted(NamedTuple):
-    """
+    """Each problem's posterior draws, with their diagnostics.
+
     :ivar draws: ``(problem, chain, draw, value)``, with equal weights. Chains share no proposal.
     :ivar rhat: Of the worst value.
     :ivar log_evidence: The log of the likelihood's mean under the standard normal.
@@ -51,7 +52,7 @@ class Student(NamedTuple):
 
     @classmethod
     def fit(cls, position: Tensor, log_weights: Tensor, count: int) -> Student:
-        """What chance could explain of the moments is left as the standard normal has it."""
+        """Fitted to weighted draws, with its moments shrunk toward the standard normal's."""
         size, ones = position.shape[-1], torch.ones_like(log_weights[:, :1])
         least = min(max(2 * size, 32) / position.shape[1], 0.25)
         shares = (log_weights * next_increment(log_weights, ones, 1, least)).softmax(1)[..., None]
@@ -76,7 +77,7 @@ class Student(NamedTuple):
         return self.centre + white * chi.mean(-1, keepdim=True).rsqrt() * self.scales @ self.axes
 
     def log_ratio(self, position: Tensor) -> Tensor:
-        """Of its density, times its count of draws, over the standard normal's."""
+        """The log of its density, times its count of draws, over the standard normal's."""
         position = position[..., :FITTED]
         own = ((position - self.centre) @ self.axes.mT / self.scales).square().sum(-1).double()
         half, size = self.freedom / 2, position.shape[-1] / 2
@@ -86,7 +87,7 @@ class Student(NamedTuple):
 
 
 class Proposals(NamedTuple):
-    """All that were made, as ``(problem, proposal, ...)``.
+    """All the draws proposed so far, as ``(problem, proposal, ...)``.
 
     :ivar mixture: The log of the summed `Student.log_ratio`, and of the count of `plain` draws.
     """
@@ -133,7 +134,7 @@ class Proposals(NamedTuple):
         return self.log_likelihood - self.mixture
 
     def ess(self, chains: int) -> Tensor:
-        """Of the chains' average. One chain with a dominant weight spoils it."""
+        """The ESS of the chains' average. One chain with a dominant weight spoils it."""
         by_chain = self.log_weights.unflatten(1, (-1, chains))
         ess = chains**2 / by_chain.softmax(1).square().sum((1, 2))
         return ess * (by_chain.amax(1).amin(1) > IMPOSSIBLE / 2)
@@ -167,7 +168,7 @@ def weigh(
     budget: float,
     plain: bool = False,
 ) -> Iterator[tuple[Tensor, Weighted]]:
-    """The problems as their weights pass, or as it shows that `budget` proposals are too few.
+    """Yields problems with their draws as their weights pass, or as `budget` proves too small.
 
     :param like: ``(problem, walker, coordinate)``, as positions are.
     :param width: How many positions to evaluate at once.

@@ -20,7 +20,8 @@ Batch = dict[str, tuple[Tensor, Tensor]]
 
 
 class Point(NamedTuple):
-    """
+    """One walker's inputs to a run of the model.
+
     :ivar noise: Each latent site's coordinates.
     :ivar held: Sites whose unconstrained values are given instead. Their priors add nothing.
     :ivar readings: The values and precisions for the sites that have a surrogate.

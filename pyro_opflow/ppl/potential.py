@@ -102,7 +102,7 @@ class ModelPotential:
         return self._unflattened(self._flat(position, "free"))
 
     def gradient_in(self, name: str, position: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-        """That of the rest of the model in a site's unconstrained value, at chosen walkers."""
+        """The gradient of the rest of the model in a site's unconstrained value, as a function."""
         with torch.no_grad():
             point, like = self.point(position)[0], self.structure.latents[name].like
 
@@ -141,7 +141,7 @@ class ModelPotential:
         return self._joined(found.noise).detach()
 
     def point(self, position: Tensor) -> tuple[Point, list[Tensor]]:
-        """With the flows' functions held; and the terms that each of those functions adds."""
+        """The walkers' point with the flows' functions held, and the terms that those add."""
         point, terms = self.program.point(position), []
         for name, flow in self.program.flows.items():
             noise = point.noise[name]

@@ -130,7 +130,7 @@ class Knowledge:
 
 
 def most_gaps(size: int) -> int:
-    """Of a function with that many values, for the others to be held fixed."""
+    """The most gaps that a function of `size` values may have, if the rest are to be held fixed."""
     return min(MAX_GAPS, MAX_DESIGN // size)
 
 
@@ -147,7 +147,7 @@ def missed(detail: Detail, stencil: Stencil) -> Tensor:
 
 
 def missed_by_each(detail: Detail, stencil: Stencil) -> Tensor:
-    """The variances alone."""
+    """The diagonal of `missed`: each reading's variance alone."""
     if not stencil.off_grid.any():
         return torch.zeros_like(stencil.weights[0])
     return missed(detail, Stencil(*(part[..., None] for part in stencil)))[..., 0, 0].clamp(min=0)

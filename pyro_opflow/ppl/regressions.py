@@ -158,7 +158,7 @@ def weighed(target: Batched, ess: float, draws: int, proposals: float = PROPOSAL
 
 
 def sampled(target: Batched, ess: float, draws: int, budget: float) -> Found:
-    """The same by MCMC, which gives no evidence. An interrupt is raised again.
+    """As `weighed`, but by MCMC, which gives no evidence. An interrupt is raised again.
 
     :param budget: Evaluations after warm-up.
     """

@@ -37,7 +37,8 @@ class Site:
 
 @dataclass(frozen=True)
 class Latent:
-    """
+    """A latent site's coordinates in a position, and how they map to its value.
+
     :ivar like: Has the shape, dtype and device of the site's white noise.
     :ivar start: Of its coordinates in a position.
     :ivar dense_dims: How many of its last dimensions the prior correlates.
@@ -68,7 +69,8 @@ class Latent:
 
 @dataclass(frozen=True)
 class Structure:
-    """
+    """The sites and the subsampled plates of a model, as tracing found them.
+
     :ivar kept: The sites whose draws are kept: latent and deterministic ones.
     :ivar subsampled: Each subsampled plate's size and subsample size.
     """
@@ -115,12 +117,12 @@ class Structure:
         return self.filled(packed, 0)
 
     def filled(self, packed: Tensor, filler: float) -> Tensor:
-        """With that in masked cells. To a sampler they are constants, and to users NaN."""
+        """`packed` with `filler` in masked cells: a constant for samplers, or NaN for users."""
         return packed if self._absent is None else packed.masked_fill(self._absent, filler)
 
     @cached_property
     def _absent(self) -> Tensor | None:
-        """Those of function sites, and of the sites that are computed from them."""
+        """Which packed values lie in masked cells, in functions and sites made from them."""
         priors = [site.prior for site in self.kept.values() if site.prior]
         masks = [torch.tensor(own.grid.mask) for own in priors if own.grid.mask is not None]
         parts = [torch.zeros_like(site.value, dtype=torch.bool) for site in self.kept.values()]

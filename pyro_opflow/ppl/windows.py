@@ -37,7 +37,7 @@ RENEWED = 4, 40  # About how many gaps' worth of a window one move draws afresh.
 
 
 class Windows(Consecutive):
-    """All readings must be held fixed.
+    """Samples pieces of a series in windows. All their readings must be held fixed.
 
     :ivar rows: Those of the run in hand, in order. Its gaps are the `values` at those `turns`.
     :ivar base: All functions before the output layers.
@@ -116,7 +116,10 @@ class Windows(Consecutive):
         return proposal.where(accepted[:, self.turns], x), new.where(accepted, density)
 
     def _sketch(self) -> tuple[Any, Tensor, Precision]:
-        """Its precision and its mean. Each round is set by the last one's draws."""
+        """The sketch's precision matrix, its mean, and the factored precision.
+
+        Each round fits it to the last round's draws.
+        """
         slopes = self._slopes()
         x = self.transition.flow.units.loc[self.values].double()[None]
         for done in range(ROUNDS + 1):
@@ -134,7 +137,7 @@ class Windows(Consecutive):
         return matrix.tocsr(), mean, precision
 
     def _slopes(self) -> Any:
-        """Of all the functions' innovations, in each gap."""
+        """The sparse Jacobian of all the functions' innovations with respect to the gaps."""
         from scipy.sparse import csr_array  # Slow to import.
 
         size, lags, transition = self.known.shape[1], self.prior.lags, self.transition
@@ -220,5 +223,5 @@ class Windows(Consecutive):
 
 
 def _applied(function: Callable[[np.ndarray], np.ndarray], rows: Tensor) -> Tensor:
-    """One of SciPy's, which takes columns."""
+    """Applies one of SciPy's functions, which takes columns, to the `rows` of a tensor."""
     return torch.from_numpy(function(rows.T.numpy(force=True)).T).to(rows)

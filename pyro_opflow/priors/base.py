@@ -111,7 +111,7 @@ class FunctionPrior:
         return self
 
     def pooled(self, count: int) -> Tensor:
-        """Draws, each for a random one of those rows."""
+        """`count` draws, each for a random one of the rows of covariates that it was given."""
         return self.sample((count,))
 
     def log_prob(self, value: Any) -> Tensor:
@@ -127,7 +127,7 @@ class FunctionPrior:
         return density.where(self.support.check(value) | has_gaps, -torch.inf)  # type: ignore[attr-defined]
 
     def log_prob_at(self, white: Tensor) -> Tensor:
-        """That of ``from_white(white)``, without the rounding of the way back."""
+        """The log density of ``from_white(white)``, without the rounding of the inverse map."""
         return self._density(white, self.pull(self.push(white))[1])
 
     def _density(self, white: Tensor, log_det: Tensor) -> Tensor:

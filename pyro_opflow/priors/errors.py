@@ -69,7 +69,7 @@ class CorrelatedNormal(TorchDistribution):
         return spare - terms.sum((-2, -1), dtype=torch.float64) / 2 - constant
 
     def whiten(self, errors: Tensor) -> Tensor:
-        """As standard normal ones, with zeros in any spare places."""
+        """`errors` as standard normal ones, with zeros in any spare places."""
         blocks = _times(errors[..., self.errors.index], self.errors.whitening.to(errors))
         return (blocks / self.sd).flatten(-2)
 

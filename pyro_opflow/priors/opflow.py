@@ -244,7 +244,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         return self._mapping(self.transform.take(chosen)).sample()
 
     def _mapping(self, transform: OpFlowTransform) -> Self:
-        """With a `transform` that shares this one's weights, and so needs no checks."""
+        """A copy with another `transform`, which shares these weights and so needs no checks."""
         new = self.expand(transform.batch_shape)
         new.transform, new.transforms = transform, _unpacking(transform, self.grid)
         return new
@@ -342,7 +342,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
 
 
 def latent_on(grid: Domain, lengthscale: list[float], **options: Any) -> MaternGP:
-    """With a length scale in the units of `grid.axes`."""
+    """A latent process on `grid`, from a length scale in the units of `grid.axes`."""
     return MaternGP(grid, with_units(grid, lengthscale), **options)
 
 

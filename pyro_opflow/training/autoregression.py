@@ -27,7 +27,8 @@ MAX_RADIUS, STEPS = 0.995, 200
 
 
 class Pairs(NamedTuple):
-    """
+    """The examples that follow another, with those that they follow.
+
     :ivar later: Those of the `examples` that follow another.
     :ivar earlier: For each of them, the rows of the examples before it, latest last; or -1.
     """
@@ -75,7 +76,7 @@ def learn_transition(pairs: Pairs, trainer: Trainer) -> Transition:
 
 
 def _regressed(pairs: Examples, before: Tensor, units: Rescale) -> tuple[Memory, Tensor]:
-    """Also how each example's shift would change, had it been left out."""
+    """The autoregression, and how each example's shift would change if it were left out."""
     flat, size, copies = before.flatten(1), pairs.size, pairs.copies
     rank = min(MAX_RANK, flat.shape[1], len(flat) // copies // 2)
     basis = _leading(flat, rank)

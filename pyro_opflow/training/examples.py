@@ -75,7 +75,7 @@ class Examples:
     recalled: tuple[Tensor, Tensor] | None = None
 
     def select(self, examples: Tensor) -> Examples:
-        """Those of a mask, each with all its copies."""
+        """The examples that a mask picks, each with all its copies."""
         kept = examples.repeat(self.copies)
         names = ("readings", "values", "seen", "kinds", "held_out")
         parts = {name: getattr(self, name)[kept] for name in names}
@@ -102,7 +102,7 @@ def sites_of(grid: Domain, channels: int) -> Tensor:
 
 
 def freed(values: Tensor, output: Sequence[Layer]) -> Tensor:
-    """Where examples lie before the `output` layers."""
+    """The examples' `values` before the `output` layers, in float64 if there are any."""
     for layer in reversed(output):
         values = torch.cat([layer.free(rows.double()) for rows in values.split(256)])
     return values

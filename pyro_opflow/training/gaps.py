@@ -35,8 +35,9 @@ MOSTLY_DRAWN = 0.2  # With a smaller share of gaps, a function needs fewer copie
 
 
 class Model(NamedTuple):
-    """Readings between grid points have the `noise` that is learned, and the others the `least`.
+    """The Gaussian that EM fits to the readings.
 
+    Readings between grid points have the learned `noise`, and the others have the `least`.
     Both are a variance for each value. If it `infers`, all readings have the learned noise.
     Each function's mean is its row of the `design` times the `coefficients`.
     """

@@ -28,7 +28,10 @@ def covariance_of(values: Tensor) -> Tensor:
 
 
 def pivots_first(values: Tensor, candidates: Tensor) -> Tensor:
-    """The columns, after the few `candidates` that each explain most of what earlier ones leave."""
+    """An order of the columns that starts with a few pivots, chosen among the `candidates`.
+
+    Each pivot explains most of the variance that the earlier ones leave.
+    """
     order = torch.arange(values.shape[1], device=values.device)
     covariance = covariance_of(values[:: max(1, len(values) // 4000)])
     first: list[int] = []
@@ -142,7 +145,7 @@ def _dense_rows(covariance: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _local_rows(covariance: Tensor, columns: Tensor, near: Tensor) -> tuple[Tensor, Tensor]:
-    """The same, given those that are `near`."""
+    """As `_dense_rows`, but each value is given only those that are `near` it."""
     own = torch.arange(len(covariance), device=near.device)[:, None]
     index = torch.cat([near[: len(own)], own], 1)
     index, present = index.clamp(min=0), index >= 0
@@ -152,7 +155,7 @@ def _local_rows(covariance: Tensor, columns: Tensor, near: Tensor) -> tuple[Tens
 
 
 def _nearest_earlier(sites: Tensor) -> Tensor:
-    """For each value a few of them, or -1 where there are too few."""
+    """The few nearest earlier values of each value, with -1 where there are too few."""
     count = neighbour_count(sites.shape[1] - 1, len(sites[:, 0].unique())) // 3
     distances = torch.cdist(sites[:, 1:], sites[:, 1:])
     distances += torch.full_like(distances, torch.inf).triu()

@@ -21,9 +21,11 @@ RIDGES = 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 1e3, 1e9  # As multiples of th
 
 
 class Regressed(NamedTuple):
-    """
+    """The regressions of the examples on their features, and their cross-validated predictions.
+
     :ivar judged: From the examples that are not held out. `final` is from all.
-    :ivar scores: With `mean_variance`, what a regression says of each example without having seen its kind.
+    :ivar scores: With `mean_variance`, each example's prediction by a regression that has not
+        seen its kind.
     :ivar trust: Each example's weight, which is less if it lacks a covariate that matters.
     """
 

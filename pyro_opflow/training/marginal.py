@@ -11,7 +11,7 @@ NUMBERS_AT_ONCE = 2**22
 
 
 def sides(observations: Observations) -> Tensor:
-    """Of the matrix that each function needs factored: its readings, or its gaps if fewer."""
+    """The size of the matrix to factor for each function: its readings, or its gaps if fewer."""
     counts = observations.counts
     return counts.minimum(observations.size - counts * (observations.other_counts == 0))
 
@@ -34,7 +34,10 @@ def batches(observations: Observations, rows: Tensor) -> Iterator[tuple[Tensor, 
 
 
 def log_density(readings: Readings, mean: Tensor, covariance: Tensor, noise: Tensor) -> Tensor:
-    """Of each function's readings, up to a constant. `noise` is a variance for each value."""
+    """The log density of each function's readings, up to a constant.
+
+    `noise` is a variance for each value.
+    """
     stencil, values, _ = readings
     corners, weights, _ = stencil
     present, size = readings.present, len(covariance)

@@ -52,7 +52,7 @@ class Responses:
         self.steps = 0
 
     def judged(self) -> tuple[Response, Context]:
-        """From the examples that are not held out; and the context of all the examples."""
+        """The response learned without the held-out examples, and the context of all examples."""
         held_out = self.data.examples.held_out
         refiner = self._refiner()
         rows = held_out.nonzero()[: VALUES_PER_CHECK // VALUES_PER_ROW, 0]
@@ -182,7 +182,7 @@ def _losses(refiner: Refiner, batch: Batch) -> Tensor:
 
 
 def crps(miss: Tensor, sd: Tensor) -> Tensor:
-    """Of a Gaussian forecast whose mean misses by that much."""
+    """The CRPS of a Gaussian forecast with this `sd`, whose mean is off by `miss`."""
     z = miss / sd
     bell = (-z.square().clamp(max=60) / 2).exp() * (2 / math.pi) ** 0.5
     return miss * (2 * ndtr(z) - 1) + sd * (bell - math.pi**-0.5)

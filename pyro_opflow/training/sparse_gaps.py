@@ -28,7 +28,7 @@ LEFT, SWEEPS = 0.05, (1, 8)  # The share of the first guess that may be left; an
 
 
 class Completion:
-    """Of standardised `observations`. Its parts are in coarse-to-fine order, and on the CPU.
+    """Fills standardised `observations`, on the CPU and in coarse-to-fine order.
 
     :param known: The variance of each value's noise. If it `infers`, the rest is learned.
     :param design: ``(function, number)``: what the mean is linear in.
@@ -76,7 +76,7 @@ class Completion:
         return draws, self.least + self.white if self.infers else self.known
 
     def _matern(self) -> Factor:
-        """Independent channels."""
+        """The sparse factor of the starting process, whose channels are independent."""
 
         def covariance(index: Tensor) -> Tensor:
             total: Any = 0
@@ -100,7 +100,7 @@ class Completion:
             self.white = (squares / counts - self.least).clamp(min=0).where(counts > 0, self.white)
 
     def _draw(self, rows: Tensor, kriging: Kriging, mean: Tensor) -> Tensor:
-        """Also gives each channel's sum of squared errors, and its count of them."""
+        """Redraw some functions. Returns each channel's sum of squared errors, and their count."""
         from scipy.sparse import csr_array  # Slow to import.
 
         read = self.observations.select(rows)

@@ -23,7 +23,7 @@ ROWS_AT_ONCE = 256
 
 
 class Standard:
-    """The order is the one that suits the `examples`, or that of another to be `like`."""
+    """Standardised `examples`, in the order that suits them or in the order of `like`."""
 
     def __init__(self, examples: Examples, like: Standard | None = None) -> None:
         self.examples = examples
@@ -44,7 +44,7 @@ class Standard:
         return new
 
     def factor(self, rows: Tensor, context: Context | None = None, for_flow: bool = True) -> Factor:
-        """Of the best Gaussian for the functions of a mask, or for what their `context` leaves."""
+        """The factor of the best Gaussian for the masked `rows`, less any `context`'s effect."""
         examples, (_, edges, lengthscale) = self.examples, self.layout
         values, noise = self.values[rows], self.noise
         if context:
@@ -64,7 +64,7 @@ class Standard:
         return Flow(shape, levels, colour, self.rescale, examples.output, response=response)
 
     def gaussian(self) -> Flow:
-        """The best one for the examples that are not held out."""
+        """The best Gaussian for the examples that are not held out, as a flow."""
         return self.flow(self.factor(~self.examples.held_out, for_flow=False))
 
 

@@ -120,7 +120,7 @@ def _fitted(channel: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
 
 
 def _slopes(channel: Tensor, has_floor: bool, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Of the quantile function; and the value at a score of zero, which is any floor."""
+    """The quantile function's slopes at the knots, and its value at zero, which is any floor."""
     ordered = channel.flatten().sort().values
     count = len(ordered)
     zero = (ordered == ordered[0]).double().mean() if has_floor else ordered.new_tensor(0.5)

@@ -84,7 +84,7 @@ def fit(flow: Flow, design: Tensor, values: Tensor, knots: Knots | None = None) 
 
 
 def _mean_squares(flow: Flow, noise: Tensor) -> Tensor:
-    """Of each innovation, given the coarser ones that `noise` makes."""
+    """The mean square of each innovation, given the coarser ones that `noise` makes."""
     x = noise.flatten(-len(flow.shape)).clone()
     squares = torch.ones_like(x)
     for coupling in flow.levels:
@@ -95,7 +95,10 @@ def _mean_squares(flow: Flow, noise: Tensor) -> Tensor:
 
 
 def unwarped(flow: Flow, design: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-    """Under a warp, the values no longer follow the features."""
+    """Readings of the values before the flow's warp, if it has one, in place of those after it.
+
+    Under a warp, the values no longer follow the features.
+    """
     colour, units, rest = flow.colour, flow.units, flow.output
     if warp_among(rest) is None:
         return design, values

@@ -138,7 +138,7 @@ class GapTransport:
 
     @property
     def size(self) -> int:
-        """Of the noise."""
+        """The number of coordinates of its noise."""
         return max(int(self.gaps.used.sum(1).max()), 1)
 
     def places(self, of_values: Tensor) -> Tensor:
@@ -175,7 +175,7 @@ class GapTransport:
         )
 
     def _run(self, noise: Tensor, flow: Flow | None, outlines: bool = False) -> Any:
-        """Also the gaps' innovations, and with `outlines` each innovation's middle and sd."""
+        """What a call returns, the gaps' innovations, and with `outlines` each middle and sd."""
         (base, readings, total), flow = self._start(flow) if flow else self.start, flow or self.flow
         known, slots, used, effects, *_ = self.gaps
         noise = noise.take_along_dim((used.cumsum(1) - 1).clamp(min=0)[None], 2) * used
@@ -210,7 +210,7 @@ class GapTransport:
         return values.expand(len(noise), -1, -1), total.expand(len(noise), -1), moves, notes
 
     def _sketch(self, log_weights: Tensor, moves: Tensor, notes: list[Tensor]) -> Sketch:
-        """By a regression on a pilot run, whose weights are evened out."""
+        """A better sketch, by a weighted regression on a pilot run whose weights are tempered."""
         x, (middle, sd) = moves.transpose(0, 1), torch.cat(notes, -1).double().transpose(1, 2)
         shares = (log_weights / log_weights.std(0).clamp(min=1)).softmax(0).T[..., None]
         centre, level = shares.mT @ x, shares.mT @ middle

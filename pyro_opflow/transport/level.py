@@ -89,7 +89,7 @@ def _through_spline(spline: Spline, reading: Tensor, error: Tensor) -> tuple[Ten
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Without subnormal numbers, which are slow."""
+    """`tensor` in `dtype`, with zeros in place of subnormal numbers, which are slow."""
     return tensor.masked_fill(tensor.abs() < 1e-18, 0).to(dtype).contiguous()
 
 

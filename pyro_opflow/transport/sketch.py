@@ -9,7 +9,7 @@ from pyro_opflow.transport.level import outline
 
 
 def innovations_under(flow: Flow, innovations: Tensor) -> tuple[Tensor, Tensor]:
-    """The middle and the sd of each, given the coarser ones."""
+    """The middle and the sd of each innovation under `flow`, given the coarser ones."""
     middle, sd = torch.zeros_like(innovations), torch.ones_like(innovations)
     for level in flow.levels:
         spline, own = Spline(level.conditioner(innovations[..., level.source])), level.target

@@ -59,7 +59,7 @@ class SparseTransport:
 
     @property
     def size(self) -> int:
-        """Of the noise."""
+        """The number of coordinates of its noise."""
         return len(self.unknown)
 
     def __call__(self, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -88,7 +88,10 @@ class SparseTransport:
         return u.detach(), self.scale * torch.autograd.grad(u.sum(), leaf)[0]
 
     def _readings(self, stencil: Stencil, values: Tensor, sides: Tensor) -> tuple[Any, np.ndarray]:
-        """Of the standardised values, with the output layers straightened at what was read."""
+        """The design and the targets for the standardised values.
+
+        The output layers are linearised at what was read.
+        """
         from scipy.sparse import csr_array
 
         corners, weights, _ = stencil
