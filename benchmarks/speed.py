@@ -1,20 +1,18 @@
-"""Effective draws per second beside NUTS, and learning beside the paper's recipe.
+"""Effective draws per second beside Pyro's NUTS, and learning beside the paper's recipe.
 
 python benchmarks/speed.py [labels] [hierarchy] [learned] [learning]
 
-Times include warm-up and compilation. NUTS gets the whitened model, its best case. Needs numpyro.
+Times include warm-up. NUTS gets the whitened model, its best case. Needs numpyro.
+`race.py` has the quicker rivals: NumPyro, BlackJAX and nutpie.
 """
 
 import warnings
 from functools import partial
 
-import jax
-import numpy as np
-import numpyro
-import numpyro.infer
 import pyro
 import pyro.distributions as dist
 import torch
+import twins
 from pyro.infer import MCMC, NUTS, Predictive
 from timing import QUIET, least_ess, main, solar_prior, stopwatch
 
@@ -40,71 +38,19 @@ def pyro_nuts(model, names, draws=300, warm_up=200):
     return [sites[name][None].detach() for name in names]
 
 
-def numpyro_nuts(model, names):
-    kernel = numpyro.infer.NUTS(model)
-    mcmc = numpyro.infer.MCMC(
-        kernel, num_warmup=500, num_samples=2000, num_chains=2, progress_bar=False
-    )
-    mcmc.run(jax.random.PRNGKey(0))
-    return [np.asarray(mcmc.get_samples(group_by_chain=True)[name]) for name in names]
-
-
-def race(title, model, twin, names):
-    print(title)
+def beside_pyro(case):
+    print(case.__name__)
+    model, _, names, _ = case()
     own = rate("sample", partial(ours, model, names))
-    theirs = rate("NumPyro", partial(numpyro_nuts, twin, names))
-    slowest = rate("Pyro", partial(pyro_nuts, model, names))
-    print(f"  {own / theirs:.1f} x NumPyro's NUTS, {own / slowest:.0f} x Pyro's")
-
-
-def white_function(name, prior, *batch):
-    """The NumPyro twin of ``pyro.sample(name, prior)``, flattened."""
-    root = prior.factor.tril.numpy()
-    noise = numpyro.distributions.Normal().expand([*batch, len(root)]).to_event()
-    return numpyro.deterministic(name, numpyro.sample(f"{name}_white", noise) @ root.T)
+    print(f"  {own / rate('Pyro', partial(pyro_nuts, model, names)):.0f} x Pyro's NUTS")
 
 
 def labels():
-    """A field of log odds, from a yes or a no at each point."""
-    prior = opflow.MaternGP(opflow.Grid((16, 16)), 0.3, 2.5)
-    y = torch.bernoulli((3 * prior.sample()).sigmoid())
-
-    def model():
-        pyro.sample("y", dist.Bernoulli(logits=3 * pyro.sample("u", prior)).to_event(2), obs=y)
-
-    def twin():
-        odds = numpyro.distributions.Bernoulli(logits=3 * white_function("u", prior))
-        numpyro.sample("y", odds, obs=y.flatten().numpy())
-
-    race("labels", model, twin, ["u"])
+    beside_pyro(twins.labels)
 
 
-def hierarchy(count=12, readings=6):
-    """Subjects' curves around a common one, with an unknown spread and noise."""
-    prior = opflow.MaternGP(opflow.Grid(24), 0.3, 1.5)
-    who = torch.arange(count).repeat_interleave(readings)
-    when = torch.randint(24, who.shape)
-    y = (prior.sample() + 0.5 * prior.sample((count,)))[who, when] + 0.2 * torch.randn(len(who))
-
-    def model():
-        spread = pyro.sample("spread", dist.LogNormal(-1.0, 0.5))
-        noise, common = (
-            pyro.sample("noise", dist.LogNormal(-1.5, 0.5)),
-            pyro.sample("common", prior),
-        )
-        with pyro.plate("subjects", count):
-            own = pyro.sample("own", prior)
-        with pyro.plate("readings", len(y)):
-            pyro.sample("y", dist.Normal((common + spread * own)[who, when], noise), obs=y)
-
-    def twin():
-        spread = numpyro.sample("spread", numpyro.distributions.LogNormal(-1.0, 0.5))
-        noise = numpyro.sample("noise", numpyro.distributions.LogNormal(-1.5, 0.5))
-        curves = white_function("common", prior) + spread * white_function("own", prior, count)
-        mean = curves[who.numpy(), when.numpy()]
-        numpyro.sample("y", numpyro.distributions.Normal(mean, noise), obs=y.numpy())
-
-    race("hierarchy", model, twin, ["spread", "noise", "common", "own"])
+def hierarchy():
+    beside_pyro(twins.hierarchy)
 
 
 def learned():
@@ -153,5 +99,4 @@ def learning():
 
 
 if __name__ == "__main__":
-    numpyro.set_host_device_count(2)
     main(labels, hierarchy, learned, learning)
