@@ -20,6 +20,8 @@ def as_floats(values: Any, what: str) -> Tensor:
         check_float64(values.device)
         if values.is_complex():
             raise ValueError(f"{what} must be real, not complex")
+        if values.is_inference() and not torch.is_inference_mode_enabled():
+            values = values.clone()  # Autograd cannot use the original.
         return values if values.is_floating_point() else values.double()
     try:
         if tensors := tensors_in(values):  # They may be latent, so numpy must not see them.

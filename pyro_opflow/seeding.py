@@ -1,4 +1,4 @@
-"""Seeds that leave the caller's random state alone."""
+"""Seeds and modes that leave the caller's state alone."""
 
 import threading
 from collections.abc import Iterator
@@ -8,6 +8,19 @@ import torch
 
 # Torch's random stream and Pyro's stack of handlers are each one for the whole process.
 _TURN = threading.RLock()
+
+
+@contextmanager
+def ordinary_tensors() -> Iterator[None]:
+    """Inference mode counts as `no_grad`, as autograd cannot use the tensors that it makes.
+
+    As a decorator it adds a frame, which a warning's `stacklevel` must count.
+    """
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 @contextmanager

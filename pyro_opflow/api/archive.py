@@ -62,6 +62,12 @@ class Archive:
         """The prior, with a row for each function if it has covariates."""
         return self.prior if self.covariates is None else self.prior.at_rows(self.covariates)
 
+    @property
+    def usual_noise(self) -> Tensor:
+        """Each channel's measurement error in the prior's examples, which the prior leaves out."""
+        sd = self.prior.noise or [0.0] * self.prior.channel_count
+        return torch.tensor(sd, dtype=torch.float64, device=self.prior.device)
+
     def earlier(self) -> Tensor:
         """For a prior with lags, the position of the function before each, or -1."""
         covariates = self.prior.needed() if self.covariates is not None else []

@@ -22,7 +22,7 @@ from pyro_opflow.ppl.sampling import Sampling
 from pyro_opflow.ppl.scoring import innermost
 from pyro_opflow.ppl.structure import ModelError
 from pyro_opflow.ppl.tracing import trace
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 
 LEVEL = 0.01
 
@@ -68,6 +68,7 @@ class Calibration:
         )
 
 
+@ordinary_tensors()
 def calibrate(
     model: Callable[..., Any],
     /,

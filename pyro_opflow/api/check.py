@@ -23,7 +23,7 @@ from pyro_opflow.domains.sizes import MAX_DENSE
 from pyro_opflow.ppl.regressions import CHAINS
 from pyro_opflow.priors.base import FunctionPrior
 from pyro_opflow.priors.opflow import OpFlow
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 from pyro_opflow.training.marginal import root_of
 from pyro_opflow.training.scaling import MAX_NOISE
 
@@ -91,6 +91,7 @@ class Check:
         return "\n".join([*lines, f"{self.converged:.0%} of runs converged."])
 
 
+@ordinary_tensors()
 def check(
     prior: FunctionPrior,
     data: Any,
@@ -116,13 +117,14 @@ def check(
     :param gaps: In place of `readings`, a function that is true where values are hidden. Of
         several, such as ``table.isna()``, each function gets one at random.
     :param noise: The sd of the noise added to those, by default a tenth of each channel's sd.
+        All of `data` is taken to have the noise of the prior's examples already.
     """
     if readings < 0 or readings % 1:
         raise ValueError(f"readings must be a whole number, at least 0; got {readings}")
     archive = Archive.read(prior, data, covariates)
     observations = archive.observations
     sd = channel_noise(noise, observations, positive=True)
-    screen(prior.overall(), observations, sd)
+    screen(prior.overall(), observations, sd if sd is None else sd.hypot(archive.usual_noise))
     with seeded(seed):
         trial, overall = _Trial(archive, readings, gaps, sd, progress), prior.overall()
         scores, examples = {}, drawn(overall, _example_count(prior))
@@ -152,6 +154,7 @@ class _Trial:
     """Some functions with values hidden. Each score is a row of CRPS and coverage.
 
     :ivar archive: What is shown of them.
+    :ivar usual: The noise that each value came with. What is shown has the `errors` in all.
     """
 
     def __init__(
@@ -160,15 +163,17 @@ class _Trial:
         observations, self.progress = archive.observations, progress
         self.detail, rows = archive.prior.detail, observations.counts.nonzero()[:, 0]
         sd = self.detail.sd.to(rows.device, torch.float64)
-        self.noise = TYPICAL_NOISE * sd if noise is None else noise
-        self.scale, self.errors = (
-            own.repeat_interleave(observations.grid.size) for own in (sd, self.noise)
+        added = TYPICAL_NOISE * sd if noise is None else noise
+        self.noise = added.hypot(archive.usual_noise)
+        self.scale, self.errors, self.usual, added = (
+            own.repeat_interleave(observations.grid.size)
+            for own in (sd, self.noise, archive.usual_noise, added)
         )
         is_dense = observations.size <= MAX_DENSE
         most = MAX_FUNCTIONS if is_dense else LARGE_VALUES // observations.size
         rows = rows[torch.randperm(len(rows), device=rows.device)[:most]]
         self.whole = (observations := observations.select(rows)).nearest
-        shown, hidden = _pose(observations, readings, gaps, self.errors)
+        shown, hidden = _pose(observations, readings, gaps, added)
         if len(kept := hidden.counts.nonzero()[:, 0]) < 2:
             raise ValueError("check needs at least 2 functions with values to hide")
         self.archive = replace(archive.select(rows[kept]), observations=shown.select(kept))
@@ -203,7 +208,8 @@ class _Trial:
         return [with_residual(self.detail, observations.readings(row)) for row in rows]
 
     def _scored(self, draws: Tensor, truth: Readings) -> tuple[float, float]:
-        values = truth.values + truth.missed**0.5 * torch.randn_like(draws)
+        variance = truth.missed + self.usual[truth.stencil.corners[0]].square()
+        values = truth.values + variance**0.5 * torch.randn_like(draws)
         return score((draws - values) / self.scale[truth.stencil.corners[0]])
 
 

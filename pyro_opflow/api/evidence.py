@@ -19,11 +19,12 @@ from pyro_opflow.mcmc.tempering import anneal
 from pyro_opflow.ppl.advice import ConvergenceWarning
 from pyro_opflow.ppl.regressions import CHAINS, Regressions, batches, weighed
 from pyro_opflow.priors.base import FunctionPrior
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 
 WALKERS, MAX_ERROR = 256, 0.5  # Of annealing; and the standard error, in nats, that it may leave.
 
 
+@ordinary_tensors()
 def log_evidence(
     prior: FunctionPrior,
     data: Any,
@@ -58,7 +59,7 @@ def log_evidence(
             f"the log evidence of {int(rough.sum())} of {len(labels)} functions is uncertain, by "
             f"up to {errors.max():.2g} nats: {brief(labels[rough.numpy(force=True)])}",
             ConvergenceWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     result = pd.Series(evidence.numpy(force=True), labels, name="log_evidence")
     result.attrs["noise"] = sd.tolist()

@@ -15,9 +15,10 @@ from pyro_opflow.data.log import Log
 from pyro_opflow.data.observations import Readings
 from pyro_opflow.data.writing import filled, numbered_gaps
 from pyro_opflow.priors.base import FunctionPrior
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 
 
+@ordinary_tensors()
 def fill(
     prior: FunctionPrior,
     data: Any,

@@ -10,9 +10,10 @@ from pyro_opflow.api.sample import bind
 from pyro_opflow.ppl.mode import find_mode
 from pyro_opflow.ppl.potential import ModelPotential
 from pyro_opflow.ppl.program import Program
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 
 
+@ordinary_tensors()
 def find_map(
     model: Callable[..., Any],
     /,

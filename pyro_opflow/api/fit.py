@@ -23,7 +23,7 @@ from pyro_opflow.paper.settings import PaperFlow
 from pyro_opflow.paper.training import latent_for, learn_blocks
 from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.priors.report import FitReport
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 from pyro_opflow.training.autoregression import Pairs, learn_transition
 from pyro_opflow.training.checkpoint import Checkpoint
 from pyro_opflow.training.comparison import compare
@@ -37,6 +37,7 @@ from pyro_opflow.training.settings import Training
 MAX_LAGS = 32
 
 
+@ordinary_tensors()
 def fit(
     data: Any,
     grid: Domain | None = None,
@@ -73,7 +74,7 @@ def fit(
     :param limits: ``(low, high)``, with None for no limit; or such a pair for each channel, as a
         list or by name. No draw leaves them.
     :param noise: The sd of the examples' measurement error, which the prior leaves out: one, one
-        per channel, or None to infer it.
+        per channel, or None to infer it. The prior then expects as much in later readings.
     :param groups: A label for each example. Those that share one, such as the days of a week,
         are held out together. Groups with labels of their own are matched to the examples by them.
     :param partition: ``"levels"``, from coarse to fine; or one of the paper's architectures:
@@ -138,11 +139,13 @@ def fit(
     if trainer.ended_by:
         warnings.warn(
             f"fit ended by {trainer.ended_by}, with its best prior after {checkpoint.steps} steps",
-            stacklevel=2,
+            stacklevel=3,
         )
     if shown:
         tqdm.write(str(report))
-    return (PairedOpFlow if paired else OpFlow).assemble(latent, flow, report, None, transition)
+    # The report may also count what interpolation misses, which is no error of measurement.
+    kind, error = PairedOpFlow if paired else OpFlow, report.noise if error is None else error
+    return kind.assemble(latent, flow, report, None, transition, error)
 
 
 def _learned(

@@ -16,11 +16,12 @@ from pyro_opflow.api.results import container, on_domain, storable_name
 from pyro_opflow.api.summaries import listed, summarised
 from pyro_opflow.ppl.regressions import CHAINS
 from pyro_opflow.priors.base import FunctionPrior
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 
 MAX_NUMBERS = 2**30  # In a result.
 
 
+@ordinary_tensors()
 def impute(
     prior: FunctionPrior,
     data: Any,
@@ -40,8 +41,8 @@ def impute(
     :param data: As for `fit`, with NaN for gaps. A function with no reading gets prior draws.
     :param covariates: A row for each function, as for `fit`, if the prior follows any.
     :param noise: The readings' standard deviation, one or one per channel. Zero says that they are
-        exact: they then come back unchanged, and only the gaps are sampled. None takes them for
-        exact, unless they clearly show noise.
+        exact: they then come back unchanged, and only the gaps are sampled. None stands for the
+        ``noise`` of the prior's `fit`, by default zero, unless they clearly show more.
     :param summaries: What to keep in place of the draws: a list of ``"mean"``, ``"sd"``,
         ``"draw"`` and quantiles. The result then has ``summary["u"]`` and no `posterior`.
     :param seconds: A time budget. Functions that it does not reach keep their gaps.

@@ -26,6 +26,7 @@ from pyro_opflow.paper.partitions import ChannelHalves, Checkerboard, OperatorCo
 from pyro_opflow.priors import storage
 from pyro_opflow.priors.opflow import OpFlow, latent_on
 from pyro_opflow.priors.report import FitReport
+from pyro_opflow.seeding import ordinary_tensors
 
 # Nothing else is ever built from a file.
 MODULES = (
@@ -37,6 +38,7 @@ MODULES = (
 )
 
 
+@ordinary_tensors()
 def load(path: str | PathLike) -> OpFlow:
     """Read a prior that `OpFlow.save` wrote, onto the CPU. No code in the file is run."""
     saved = storage.read(path, "prior", MODULES)
@@ -49,4 +51,4 @@ def load(path: str | PathLike) -> OpFlow:
     kind = PairedOpFlow if saved["prior"] == PairedOpFlow.tag else OpFlow
     own = saved.get("transition")
     transition = own and Transition(**own | {"flow": Flow(latent.packed_shape, **own["flow"])})
-    return kind.assemble(latent, flow, report, detail, transition)
+    return kind.assemble(latent, flow, report, detail, transition, saved.get("noise", ()))

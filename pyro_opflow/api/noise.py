@@ -1,4 +1,4 @@
-"""The noise of an archive's readings: as given, or none unless they clearly show some."""
+"""The noise of an archive's readings: as given, or its prior's unless they clearly show more."""
 
 import math
 import warnings
@@ -37,16 +37,16 @@ def noise_for(archive: Archive, noise: Any) -> Tensor:
     rows = observations.counts.nonzero()[:, 0]
     most = TRIED + SAMPLE // observations.size
     rows = rows[torch.randperm(len(rows), device=rows.device)[:most]]
-    none = torch.zeros(observations.channel_count, dtype=torch.float64, device=prior.device)
+    usual = archive.usual_noise
     tried = rows[: min(TRIED, 8 + TRIED_VALUES // observations.size)]
-    if not len(rows) or _pass_as_exact(archive.select(tried), none):
-        return none
-    return _likeliest(archive.select(rows))
+    if not len(rows) or _pass_with(archive.select(tried), usual):
+        return usual
+    return _likeliest(archive.select(rows)).maximum(usual)
 
 
-def _pass_as_exact(archive: Archive, none: Tensor) -> bool:
-    """Whether a short run finds the readings exact. Noise would make them too rough."""
-    knowledge, prior, parts = archive.knowledge(none), archive.given, []
+def _pass_with(archive: Archive, noise: Tensor) -> bool:
+    """Whether a short run finds that `noise` enough. More would make the readings too rough."""
+    knowledge, prior, parts = archive.knowledge(noise), archive.given, []
     for rows in regressions.batches(knowledge, archive.rows):
         target = regressions.Regressions.of(prior.take(rows), knowledge.problems(rows), math.inf)
         for done, found in regressions.weighed(target, DRAWS, DRAWS // regressions.CHAINS, 0):
@@ -94,7 +94,7 @@ def _likeliest(archive: Archive) -> Tensor:
             "the readings are unlike anything that the prior knows: check their units and their "
             f"clocks. They were taken to have a noise of {', '.join(f'{own:.3g}' for own in sd)}",
             SurpriseWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     return sd
 

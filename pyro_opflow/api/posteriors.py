@@ -97,22 +97,22 @@ class Posteriors:
             text = named(
                 ~self.done, f"were not reached before {self.ended_by}, and keep their gaps"
             )
-            warnings.warn(f"{text}. {where}.", ConvergenceWarning, stacklevel=3)
+            warnings.warn(f"{text}. {where}.", ConvergenceWarning, stacklevel=4)
         if self.approximate.any():
             text = named(self.approximate, "are large, and have draws of a Gaussian approximation")
             advice = "With seconds=, MCMC corrects them"
-            warnings.warn(f"{text}. {advice}. {where}.", ConvergenceWarning, stacklevel=3)
+            warnings.warn(f"{text}. {advice}. {where}.", ConvergenceWarning, stacklevel=4)
         if (failed := self.done & ~self.converged & ~self.approximate).any():
             cause = f" before {self.ended_by}" * bool(self.ended_by)
             text = named(failed, f"did not converge{cause}")
-            warnings.warn(f"{text}. {where}.", ConvergenceWarning, stacklevel=3)
+            warnings.warn(f"{text}. {where}.", ConvergenceWarning, stacklevel=4)
         if self.surprising.any():
             text = named(self.surprising, "have readings unlike anything that the prior knows")
             warnings.warn(
                 f"{text}. Their intervals may be too narrow: check their units, their clocks and "
                 f"the noise. {where}.",
                 SurpriseWarning,
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def _singles(self) -> Iterator[int]:

@@ -13,9 +13,10 @@ from pyro_opflow.api.sample import checked, sample_groups
 from pyro_opflow.api.surprise import Surprise, SurpriseWarning, spread_out
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.priors.base import FunctionPrior
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 
 
+@ordinary_tensors()
 def regress(
     prior: FunctionPrior,
     x: Any,
@@ -39,7 +40,8 @@ def regress(
         read by the channels' names, and labelled rows are matched to those of `x`.
     :param noise: Its standard deviation: one, one per reading, or one per channel. None infers
         one per channel, as the site ``noise``, from a log-normal prior with a median of a tenth
-        of the function's sd and a log-sd of 1.5.
+        of the function's sd and a log-sd of 1.5. If the ``noise`` of the prior's `fit` is more,
+        that is the median, and the log-sd is 0.5.
     :param correlation: The noise's correlation between readings of a channel: an ``(m, m)``
         matrix, or a `MaternGP` whose length scale and smoothness it has.
     :return: ArviZ's container, with ``posterior["u"]`` as ``(chain, draw, *event_shape)``.
@@ -81,7 +83,7 @@ def _warn_of_surprise(readings: Regression, posterior: xr.Dataset) -> None:
             "the readings are unlike anything that the prior knows, so the posterior may be too "
             "narrow: check their units, their places and the noise",
             SurpriseWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -36,6 +36,7 @@ from pyro_opflow.priors.matern import MaternGP
 from pyro_opflow.seeding import seeded
 
 TYPICAL_NOISE, NOISE_LOG_SD = 0.1, 1.5
+USUAL_LOG_SD = 0.5  # Around the noise of a prior's examples, if that is more than typical.
 REACH_NUMBERS = 2**16  # In the draws that show how far a prior's functions reach.
 BAD_CORRELATION = "correlation must be symmetric and positive definite, with ones on its diagonal"
 ONE_BLOCK, BLOCK = 1024, 256  # More readings are correlated only within blocks of neighbours,
@@ -137,9 +138,12 @@ class Regression:
         return Stencil(*(torch.cat(own, 1) for own in zip(*parts, strict=True)))
 
     def _noise_prior(self) -> Any:
-        loc = (TYPICAL_NOISE * self.detail.sd).log().to(self.y)
-        loc = loc if self.prior.channels else loc[0]
-        return dist.LogNormal(loc, NOISE_LOG_SD).to_event(loc.ndim)
+        typical = TYPICAL_NOISE * self.detail.sd
+        usual = typical.new_tensor(self.prior.noise or [0.0])
+        loc = typical.maximum(usual).log().to(self.y)
+        spread = torch.where(usual > typical, USUAL_LOG_SD, NOISE_LOG_SD).to(loc)
+        loc, spread = (loc, spread) if self.prior.channels else (loc[0], spread[0])
+        return dist.LogNormal(loc, spread).to_event(loc.ndim)
 
     def _errors(self, correlation: Tensor | None) -> Errors:
         """In blocks that each hold readings of one channel, in the order of their cells."""

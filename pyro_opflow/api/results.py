@@ -60,7 +60,7 @@ def groups_of(sampling: Sampling, outcome: Outcome) -> Groups:
             groups |= _pointwise_groups(sampling, draws, labels)
     except (Exception, KeyboardInterrupt) as error:  # The draws are worth more than these.
         lacking = "log likelihoods and predictions" + ", and cannot be resumed" * (len(groups) < 3)
-        warnings.warn(f"the result lacks {lacking}: {error!r}", stacklevel=4)
+        warnings.warn(f"the result lacks {lacking}: {error!r}", stacklevel=5)
     coords = {"chain": np.arange(chains), "draw": np.arange(draws.shape[1])}
     return {n: g.assign_coords(coords) if "draw" in g.dims else g for n, g in groups.items()}
 

@@ -9,11 +9,12 @@ from typing import Any
 from pyro_opflow.api.results import Groups, container, groups_of, resume
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.ppl.sampling import Sampling
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 
 OPTIONS = "seed", "progress", "sampler"
 
 
+@ordinary_tensors()
 def sample(
     model: Callable[..., Any],
     /,

@@ -108,7 +108,7 @@ def without(observations: Observations, rows: Tensor, reason: str) -> Tensor:
     if count := int(rows.sum()):
         labels = brief(observations.labels[rows.numpy(force=True)])
         warnings.warn(
-            f"left out {count} example{'s' * (count > 1)} {reason}: {labels}", stacklevel=5
+            f"left out {count} example{'s' * (count > 1)} {reason}: {labels}", stacklevel=6
         )
     return (~rows).nonzero()[:, 0]
 
@@ -121,7 +121,7 @@ def warn_of_unread(observations: Observations) -> None:
         warnings.warn(
             f"no example has a reading at {observations.describe(unread[0])}{more}. There the "
             "prior follows the neighbours",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

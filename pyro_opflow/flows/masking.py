@@ -50,7 +50,15 @@ class Unflatten(Transform):
         return torch.Size((*shape[: -len(self.grid.shape)], self.grid.size))
 
 
+class Zeroed(Unflatten):
+    """With zero in masked cells. An autoguide's `Delta` compares values, which NaN would fail."""
+
+    def _call(self, x: Tensor) -> Tensor:
+        absent = torch.from_numpy(~self.grid.mask).to(x.device)
+        return super()._call(x).masked_fill(absent, 0)
+
+
 @biject_to.register(Unmasked)
 @transform_to.register(Unmasked)
 def _to_unmasked(support: Unmasked) -> Transform:
-    return ComposeTransform([biject_to(support.flat), Unflatten(support.flat, support.grid)])
+    return ComposeTransform([biject_to(support.flat), Zeroed(support.flat, support.grid)])

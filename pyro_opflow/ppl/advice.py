@@ -30,7 +30,7 @@ class ConvergenceWarning(UserWarning):
 
 def warn_of_shortfall(outcome: Outcome, sampler: Sampler) -> None:
     if not outcome.converged.all():
-        warnings.warn(_complaint(outcome, sampler), ConvergenceWarning, stacklevel=5)
+        warnings.warn(_complaint(outcome, sampler), ConvergenceWarning, stacklevel=6)
 
 
 def warn_of_edge(potential: ModelPotential, position: Tensor) -> None:
@@ -40,14 +40,14 @@ def warn_of_edge(potential: ModelPotential, position: Tensor) -> None:
     try:
         undefined = potential(nudged[None], gradient=False)[0][0].isnan()
     except Exception as error:  # Raising it now would lose the draws.
-        warnings.warn(f"close to the posterior, the model raises {error!r}", stacklevel=5)
+        warnings.warn(f"close to the posterior, the model raises {error!r}", stacklevel=6)
         return
     if (share := undefined.double().mean()) > CROSSING:
         warnings.warn(
             f"the posterior reaches an edge beyond which the model is undefined, and is cut off "
             f"there: {share:.1%} of steps from its draws cross it. At one such point, "
             f"{_cause(potential, nudged[undefined][:1])}",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

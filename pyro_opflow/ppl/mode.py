@@ -54,6 +54,6 @@ def find_mode(potential: ModelPotential) -> tuple[Tensor, Tensor]:
             "a latent scale can shrink to nothing or a function can lie on a limit. `sample` "
             "needs none",
             ConvergenceWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
     return position[0], values[0]

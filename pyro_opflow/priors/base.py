@@ -36,6 +36,7 @@ class FunctionPrior:
     batch_shape: torch.Size
     event_shape: torch.Size
     detail: Detail
+    noise: Sequence[float] = ()
     has_rsample = True  # Not torch's property, which `has_rsample_` could not set.
 
     @property

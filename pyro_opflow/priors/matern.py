@@ -26,6 +26,7 @@ from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.layers import Colour, Rescale
 from pyro_opflow.flows.sparse import DENSE_HEAD, SparseFactor, neighbour_count
 from pyro_opflow.priors.base import FunctionPrior
+from pyro_opflow.seeding import ordinary_tensors
 
 JITTER = 1e-10
 
@@ -55,6 +56,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
 
     arg_constraints: ClassVar = {}  # type: ignore[misc]
 
+    @ordinary_tensors()
     def __init__(
         self,
         grid: Domain,

@@ -44,7 +44,7 @@ from pyro_opflow.priors.matern import MaternGP
 from pyro_opflow.priors.regrid import detail_draws, regrid
 from pyro_opflow.priors.report import FitReport
 from pyro_opflow.priors.series import Series, padded
-from pyro_opflow.seeding import seeded
+from pyro_opflow.seeding import ordinary_tensors, seeded
 
 
 class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
@@ -54,6 +54,8 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     :param detail: What `residual` uses. Without it, or once the weights have changed, each call
         fits it to the flow's draws: `freeze` does that once.
     :param transition: How a function follows the ones before it, if it was learned with `lags`.
+    :param noise: Each channel's measurement error, as `fit` was given it or was asked to infer it.
+        Calls that take readings expect that much, unless they are given another.
     :ivar transform: The flow, a module that holds all the weights.
     :ivar report: What the flow gained over a Gaussian, as measured by `fit`.
     """
@@ -68,6 +70,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         report: FitReport | None = None,
         detail: Detail | None = None,
         transition: Transition | None = None,
+        noise: Sequence[float] = (),
     ) -> None:
         if latent.batch_shape or (latent.loc != 0).any() or (latent.scale != 1).any():
             raise ValueError("the latent must be one process, with mean 0 and variance 1")
@@ -88,11 +91,12 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         transforms = _unpacking(transform, latent.grid)
         TransformedDistribution.__init__(self, latent.expand(transform.batch_shape), transforms)
         self.transform, self.report, self.transition = transform, report, transition
-        self.grid, self.channels = latent.grid, latent.channels
+        self.grid, self.channels, self.noise = latent.grid, latent.channels, tuple(noise)
         self.dtype, self.device = latent.dtype, latent.device
         self._detail, self._checksum = detail, detail and self._weights_sum()
 
     @classmethod
+    @ordinary_tensors()
     def assemble(
         cls,
         latent: MaternGP,
@@ -100,16 +104,19 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         report: FitReport | None = None,
         detail: Detail | None = None,
         transition: Transition | None = None,
+        noise: Sequence[float] = (),
     ) -> Self:
         """The frozen prior that `flow` makes of `latent`."""
         transform = flow.whitening(latent.factor).to(latent.loc).eval().requires_grad_(False)
         transition = transition and transition.to(latent.loc).eval().requires_grad_(False)
-        return cls(latent, transform, report, detail or cls(latent, transform).detail, transition)
+        detail = detail or cls(latent, transform).detail
+        return cls(latent, transform, report, detail, transition, noise)
 
+    @ordinary_tensors()
     def freeze(self) -> Self:
         """A copy with fixed weights, and with `residual` fitted to them, as `fit` returns one."""
-        flow = copy.deepcopy(self.transform)
-        new = self.assemble(self.base_dist.expand(()), flow, self.report, None, self.transition)
+        latent, flow = self.base_dist.expand(()), copy.deepcopy(self.transform)
+        new = self.assemble(latent, flow, self.report, None, self.transition, self.noise)
         return new.expand(self.batch_shape)
 
     @property
@@ -131,6 +138,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         """The names of those that it must be `given`."""
         return tuple(own.name for own in self.response.covariates) if self.response else ()
 
+    @ordinary_tensors()
     def given(self, rows: Any = None, /, **row: Any) -> Self:
         """The prior of functions that have these covariates: an ordinary one.
 
@@ -162,6 +170,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         """How many of the functions before it each one depends on, in a `series`."""
         return self.transition.lags if self.transition else 0
 
+    @ordinary_tensors()
     def series(self, n: int, covariates: Any = None, before: Any = None) -> Series:
         """The distribution of `n` consecutive functions. Its draws are forecasts.
 
@@ -177,6 +186,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
             raise ValueError(f"covariates needs {n} rows, not {tuple(rows.shape[:-1])}")
         return Series(self, int(n), rows if rows is None else rows.expand(n, -1), history)
 
+    @ordinary_tensors()
     def after(self, before: Any, covariates: Any = None) -> Self:
         """The ordinary prior of the next function alone. The arguments are as for `series`."""
         rows = self._rows(covariates)
@@ -299,8 +309,9 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         latent = latent_on(move.new, **settings, dtype=self.dtype, device=self.device)
         with torch.device("cpu"):
             flow = regrid(self.transform, move, latent.packed_shape)
-        return self.assemble(latent, flow).expand(self.batch_shape)
+        return self.assemble(latent, flow, noise=self.noise).expand(self.batch_shape)
 
+    @ordinary_tensors()
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """A copy on another device or in another dtype; the arguments are `Tensor.to`'s."""
         check_float64(self.base_dist.loc.float().to(*args, **kwargs).device)
@@ -309,9 +320,8 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
         transform = copy.deepcopy(self.transform).whitening(latent.factor).to(like)
         detail = self._detail and self.detail
         transition = self.transition and copy.deepcopy(self.transition).to(like)
-        return type(self)(latent, transform, self.report, detail, transition).expand(
-            self.batch_shape
-        )
+        new = type(self)(latent, transform, self.report, detail, transition, self.noise)
+        return new.expand(self.batch_shape)
 
     def save(self, path: str | PathLike) -> None:
         """Write the prior to one file. An existing file survives a failed write."""
@@ -324,6 +334,7 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
             "transition": self.transition and self.transition.parts,
             "dtype": self.dtype,
             "report": self.report and asdict(self.report),
+            "noise": self.noise,
             "kernels": list(map(vars, detail.kernels)),
             "scales": [detail.scale, detail.sd],
         }

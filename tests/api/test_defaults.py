@@ -1,0 +1,91 @@
+"""What a prior remembers of its `fit`, and what it does in torch's and Pyro's other modes."""
+
+import numpy as np
+import pyro
+import pytest
+import torch
+from examples import HOURS, NOISE, QUIET, X, Y, gp_draws
+from pyro.infer import Trace_ELBO
+from pyro.infer.autoguide import AutoDelta, AutoNormal
+
+import pyro_opflow as opflow
+from pyro_opflow.training import levels
+from pyro_opflow.training.gating import Gating
+
+ERROR = 0.5
+TRUTH = gp_draws(340, HOURS.coords[0], 6.0)
+READ = TRUTH + ERROR * np.random.default_rng(1).normal(size=TRUTH.shape)
+
+
+@pytest.fixture(scope="module")
+def noisy():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(levels.Levels, "learn", lambda *_: None)
+        patch.setattr(Gating, "best", lambda *_: None)
+        return opflow.fit(READ[40:], HOURS, noise=ERROR, **QUIET)
+
+
+def test_a_few_readings_have_the_noise_of_the_examples(noisy):
+    few = np.where(np.arange(12) % 4, np.nan, READ[:20])
+    result = opflow.impute(noisy, few, summaries=[0.05, 0.95], **QUIET)
+    low, high = result.summary["u"].values
+    assert float(result.constant_data["noise"]) == ERROR
+    assert ((low < TRUTH[:20]) & (TRUTH[:20] < high)).mean() == pytest.approx(0.9, abs=0.08)
+    sites = pyro.poutine.trace(opflow.regression_model).get_trace(noisy, X, Y).nodes
+    assert float(sites["noise"]["fn"].icdf(torch.tensor(0.5))) == pytest.approx(ERROR)
+
+
+def test_copies_of_a_prior_keep_its_noise(noisy, tmp_path):
+    noisy.save(tmp_path / "prior")
+    for own in opflow.load(tmp_path / "prior"), noisy.to(torch.float64), noisy.freeze():
+        assert own.noise == (ERROR,)
+    assert noisy.on(opflow.Grid(6, [(0, 11)])).noise == (ERROR,)
+
+
+def test_exact_examples_between_grid_points_leave_later_readings_exact(untrained):
+    prior = opflow.fit(
+        [(HOURS.coords[0], y) for y in TRUTH[:30]], opflow.Grid(4, [(0, 11)]), **QUIET
+    )
+    result = opflow.impute(prior, prior.sample((3,)), **QUIET)
+    assert prior.report.noise[0] > 0 and float(result.constant_data["noise"]) == 0
+
+
+def test_check_allows_for_the_noise_in_the_hidden_readings(noisy):
+    found = opflow.check(noisy, READ[:20], **QUIET)
+    assert found.table.coverage.tolist() == pytest.approx([0.9] * 3, abs=0.08)
+
+
+def test_inference_mode_changes_nothing(untrained, light, tmp_path):
+    light.save(tmp_path / "prior")
+
+    def made():
+        gappy = torch.tensor(TRUTH[:20, :4]).fill_diagonal_(torch.nan)
+        fitted = opflow.fit(gappy[4:], **QUIET)
+        priors = [opflow.load(tmp_path / "prior").to(torch.float64), opflow.MaternGP(HOURS, 4, 1.5)]
+        posterior = opflow.regress(priors[1], X.clone(), Y.clone(), noise=NOISE, **QUIET).posterior
+        return [fitted, *priors], [opflow.fill(fitted, gappy[:2], **QUIET), posterior["u"].values]
+
+    with torch.inference_mode():
+        priors, found = made()
+    torch.testing.assert_close(found, made()[1])
+    for prior in priors:
+        u = prior.sample().requires_grad_()
+        assert torch.autograd.grad(prior.log_prob(u), u)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [AutoNormal, AutoDelta])
+def test_an_autoguide_scores_a_field_with_land_as_it_does_the_sea_alone(kind):
+    coast = opflow.Grid((2, 3), mask=np.arange(6).reshape(2, 3) > 1)
+    losses = []
+    for domain in coast, opflow.Points(coast.points):
+        pyro.clear_param_store()
+        prior = opflow.MaternGP(domain, 0.5, 1.5)
+
+        def model(prior=prior):
+            pyro.sample("u", prior)
+
+        guide = kind(model)
+        guide()
+        pyro.set_rng_seed(0)
+        losses.append(Trace_ELBO().loss(model, guide))
+    assert np.isfinite(losses[0]) and losses[0] == pytest.approx(losses[1], rel=1e-4)
