@@ -14,6 +14,7 @@ from torch import Tensor
 from pyro_opflow.arrays import as_floats
 from pyro_opflow.data.covariate import Covariate
 from pyro_opflow.data.labelled import is_default, joined
+from pyro_opflow.data.log import Log
 from pyro_opflow.data.matching import rows_for
 from pyro_opflow.data.options import by_function
 from pyro_opflow.data.points import row_labels
@@ -24,6 +25,9 @@ from pyro_opflow.domains.domain import Domain
 def describe(table: Any, grid: Domain, data: Any, labels: pd.Index) -> list[Covariate]:
     """The covariates of the examples in `data`, which have these `labels`."""
     columns = _columns(table)
+    sensors = columns.get("sensor") if isinstance(data, Log) and "date" in columns else None
+    if isinstance(sensors, pd.Series) and sensors.nunique(dropna=False) == 1:
+        del columns["sensor"]  # The calendar names a lone sensor too, which tells a prior nothing.
     if not columns:
         raise ValueError("covariates is empty: leave it out for a prior with none")
     counter = labels.name

@@ -36,8 +36,11 @@ class Labelled(NamedTuple):
     dims: list[Dim]
 
     @classmethod
-    def of(cls, data: Any, what: str) -> Labelled:
-        """A `Dataset`'s variables lie along a first dimension, named "channel"."""
+    def of(cls, data: Any, what: str, remedy: str = "drop it") -> Labelled:
+        """A `Dataset`'s variables lie along a first dimension, named "channel".
+
+        :param remedy: What to do about a table's column of text.
+        """
         if isinstance(data := joined(data), xr.Dataset):
             dims = {name: variable.dims for name, variable in data.data_vars.items()}
             if len(set(map(frozenset, dims.values()))) != 1:
@@ -51,7 +54,7 @@ class Labelled(NamedTuple):
             labels, places = map(data.indexes.get, data.dims), [_places(data, d) for d in data.dims]
             return cls(as_floats(data.values, what), list(map(Dim, names, labels, places)))
         if isinstance(data, pd.DataFrame):
-            columns = [as_floats(column, f"column {name!r}") for name, column in data.items()]
+            columns = [_numbers(column, remedy) for _, column in data.items()]
             values = torch.stack(columns, 1) if columns else as_floats(data, what)
             return cls(values, [Dim.of(data.index), Dim.of(data.columns)])
         values = as_floats(data, what)
@@ -157,6 +160,19 @@ def label_text(label: Any, fraction_format: str = "") -> str:
 def brief(labels: pd.Index) -> str:
     shown = list(labels) if len(labels) <= 6 else [*labels[:4], "...", labels[-1]]
     return f"[{', '.join(f'{x:.8g}' if isinstance(x, float) else str(x) for x in shown)}]"
+
+
+def _numbers(column: pd.Series, remedy: str) -> Tensor:
+    what = f"column {column.name!r}"
+    try:
+        return as_floats(column, what)
+    except ValueError:
+        text = column[[isinstance(cell, str) for cell in column]].astype(object)
+        if not len(text := text[pd.to_numeric(text, errors="coerce").isna()]):
+            raise
+    if len(text) < column.count():
+        remedy = "if that marks a gap, use pd.to_numeric(column, errors='coerce')"
+    raise ValueError(f"{what} holds text, such as {text.iloc[0]!r}, and not readings: {remedy}")
 
 
 def _places(data: xr.DataArray, dim: Hashable) -> pd.DataFrame | None:

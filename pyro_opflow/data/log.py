@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import re
+from datetime import timezone
 from typing import Any
+from zoneinfo import available_timezones
 
 import numpy as np
 import pandas as pd
@@ -59,21 +62,28 @@ class Log:
             raise ValueError(
                 f"row {unnamed.argmax()} of the log lacks its time stamp or its sensor"
             )
-        Labelled.of(table, "the log")  # It names any column that holds no numbers.
+        remedy = "drop it, or if it names the sensors, use set_index(name, append=True)"
+        Labelled.of(table, "the log", remedy)  # It names any column that holds no numbers.
         self.table, self._level = table, timed[0]
         self._stamps, self._clock = stamps, stamps.tz_localize(None)
         self._sensors = table.index.get_level_values(1 - timed[0]) if len(levels) > 1 else None
 
     @property
     def calendar(self) -> pd.DataFrame:
-        """Covariates: each curve's `date` and, if there are several, its `sensor`."""
+        """Covariates: each curve's `date` and, if that has a name, its `sensor`."""
         starts = _floor(self._clock, self.period), self._rounded(self._points(None))[0]
         labels = self._labels(starts[0].append(starts[1]), 2)
-        return labels.to_frame()[labels.names[::-1]]
+        calendar = labels.to_frame()[labels.names[::-1]]
+        name = self.table.name if self.table.ndim == 1 else self.table.columns.to_flat_index()[0]
+        if labels.nlevels == 1 and name is not None:
+            calendar["sensor"] = [name] * len(calendar)
+        return calendar
 
     def observations(self, grid: Domain | None, channels: Channels, learns: bool) -> Observations:
         """Unless it `learns`, periods with no row are curves with no reading."""
         points = self._points(grid)
+        if grid and grid.clock and not learns:
+            self._check_clock(grid.clock)
         starts, offsets = self._rounded(points)
         labels, table = self._labels(starts), pd.DataFrame(self.table)
         if self._sensors is not None:
@@ -91,6 +101,7 @@ class Log:
             )
         read = from_long(table.set_axis(pd.MultiIndex.from_arrays([curves, offsets])), channels)
         grid = grid or Grid.from_coords(points)
+        grid = grid.clocked(_zone_name(self._stamps) or grid.clock) if learns else grid
         own = read._replace(function=curves, labels=labels).observations(grid)
         return own.select(own.counts.nonzero()[:, 0]) if learns else own
 
@@ -128,6 +139,16 @@ class Log:
         new = copy.copy(self)
         new.table = table
         return new
+
+    def _check_clock(self, zone: str) -> None:
+        """Stamps with no zone are taken to be on that clock."""
+        own = self._stamps.tz
+        if own and (self._stamps.tz_convert(zone).tz_localize(None) != self._clock).any():
+            raise ValueError(
+                f"the log's time zone is {own}, but the prior learned from a log in {zone}: "
+                f"convert the table with tz_convert({zone!r}). For a place that keeps another "
+                "clock, drop its zone with tz_localize(None)"
+            )
 
     def _points(self, grid: Domain | None) -> pd.TimedeltaIndex:
         """The steps of a period: the grid's, or else those that most time stamps keep to."""
@@ -187,6 +208,17 @@ def _times(level: pd.Index) -> pd.DatetimeIndex | None:
             "the log's stamps have several offsets, but no time zone that says when its clocks "
             "change: convert them, as in pd.to_datetime(stamps, utc=True).tz_convert('Europe/Rome')"
         ) from None
+
+
+def _zone_name(stamps: pd.DatetimeIndex) -> str | None:
+    """A name that pandas reads back, whichever library made the time zone."""
+    if (zone := stamps.tz) is None:
+        return None
+    if (offset := zone.utcoffset(None)) is not None:
+        return str(timezone(offset))
+    # dateutil names a zone only by its file.
+    name = re.sub(r"^tzfile\('(?:.*zoneinfo/)?(.*)'\)$", r"\1", str(zone))
+    return name if hasattr(zone, "key") or name in available_timezones() else None
 
 
 def _floor(times: pd.DatetimeIndex, period: pd.Timedelta) -> pd.DatetimeIndex:

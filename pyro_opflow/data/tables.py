@@ -85,7 +85,8 @@ def is_pairs(data: Any) -> bool:
 def from_long(data: pd.Series | pd.DataFrame, channels: Channels) -> Table:
     table = data.to_frame() if isinstance(data, pd.Series) else data.loc[:, ~padding(data)]
     function, labels = pd.factorize(table.index.get_level_values(0), sort=True)
-    y = Labelled.of(table, "data").values.double().T
+    remedy = "select the readings' columns alone, and pass this one as covariates= if it matters"
+    y = Labelled.of(table, "data", remedy).values.double().T
     if channels and (len(y) > 1 or len(channels) > 1):
         y = in_channels(y, 0, table.columns, channels)
     elif len(y) > 1:

@@ -39,6 +39,7 @@ class Domain:
     :ivar periods: One for each axis, or None.
     :ivar sphere: Whether distances between latitudes and longitudes are taken on the sphere.
     :ivar aliases: What the examples of a `fit` called the entries of each dimension.
+    :ivar clock: The time zone of the `Log` that a `fit` cut into periods, if it had one.
     """
 
     names: tuple[str, ...]
@@ -48,6 +49,7 @@ class Domain:
     sphere: bool
     aliases: tuple[pd.Index | None, ...]
     mask: np.ndarray | None = None
+    clock: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -114,6 +116,11 @@ class Domain:
         domain.aliases = tuple(aliases)
         return domain
 
+    def clocked(self, clock: str | None) -> Self:
+        domain = copy.copy(self)
+        domain.clock = clock
+        return domain
+
     # Coordinates.
 
     @property
@@ -147,6 +154,18 @@ class Domain:
             first = int(wrong.nonzero()[0])
             place = ", ".join(self.label(i, own[first].item()) for i, own in enumerate(columns))
             raise DomainError(f"point {first} of x ({place}) {cause}")
+
+    def _refuse_outside(self, wrong: Tensor, columns: Sequence[Tensor], extent: str) -> None:
+        """`refuse`, with a hint for a longitude that is counted the other way round the globe."""
+        if is_mapped(wrong) or not wrong.any():
+            return
+        cause = f"is outside the domain: {extent}"
+        for name, own, column in zip(self.names, self.coords, columns, strict=True):
+            if name.lower() in LONGITUDES and own.dtype.kind == "f":
+                given, low, high = column[wrong][0].item(), own.min(), own.max()
+                if not low <= given <= high and (same := (given - low) % TURN + low) <= high:
+                    cause += f". Write the longitude {given:g} as {same:g}"
+        self.refuse(wrong, columns, cause)
 
     # Arrays and flat functions.
 

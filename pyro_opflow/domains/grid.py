@@ -102,7 +102,8 @@ class Grid(Domain):
         """With other `names`, `periods`, `mask` or `sphere`."""
         own = {"names": self.names, "mask": self.mask, "sphere": self.sphere}
         changes = own | {"periods": self.stated(self.periods)} | changes
-        return Grid.from_coords(*map(self.index, range(self.ndim)), **changes).aliased(self.aliases)
+        grid = Grid.from_coords(*map(self.index, range(self.ndim)), **changes)
+        return grid.aliased(self.aliases).clocked(self.clock)
 
     def stated(self, periods: Sequence[float | None]) -> list[Any]:
         """`periods` as users state them, with durations in place of a time axis's seconds."""
@@ -194,7 +195,7 @@ class Grid(Domain):
             if check and not is_mapped(inside) and not inside.all():
                 ends = self.index(number)
                 cause = f"axis {ends.name!r} runs from {ends.min()} to {ends.max()}"
-                self.refuse(~inside, places, f"is outside the domain: {cause}")
+                self._refuse_outside(~inside, places, cause)
             axis = send(axis, device)
             left = torch.searchsorted(axis, column.detach(), right=True) - 1
             left = left.clamp(0, len(axis) - 2)

@@ -28,9 +28,8 @@ def notes_of(domain: Domain) -> dict[str, Any]:
     notes: dict[str, Any] = {name: own for name, own in lists.items() if any(own)}
     if domain.mask is not None:
         notes["mask"] = np.flatnonzero(np.diff(domain.mask.ravel(), prepend=False)).tolist()
-    return notes | {
-        n: True for n, own in {"points": is_points, "sphere": domain.sphere}.items() if own
-    }
+    others = {"points": is_points, "sphere": domain.sphere, "clock": domain.clock}
+    return notes | {name: own for name, own in others.items() if own}
 
 
 def rebuilt(
@@ -43,11 +42,12 @@ def rebuilt(
     mask: Sequence[int] | None = None,
     points: bool = False,
     sphere: bool = False,
+    clock: str | None = None,
 ) -> Domain:
     if points:
         labels = aliases and pd.Index(aliases[0][1], name=aliases[0][0])
         return Points(np.stack(coords, 1), sphere, names).aliased([labels])
-    grid = Grid.from_coords(*coords, names=names)
+    grid = Grid.from_coords(*coords, names=names).clocked(clock)
     grid.zoned = tuple(zoned or grid.zoned)
     grid = grid.aliased([a and as_coordinates(a[1]).rename(a[0]) for a in aliases or grid.aliases])
     cells = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,13 +19,16 @@ from pyro_opflow.domains.interpolation import Stencil, nearest, scattered
 from pyro_opflow.domains.sizes import check_size
 
 SAME = 2**-22  # Of the extent: points that are closer are one.
+ID = re.compile(
+    r"(.*[\W_])?id|code|(station|stn|site|sensor)[\W_]?(id|code|no|number)?", re.IGNORECASE
+)
 
 
 class Points(Domain):
     """Any set of places, with one to three coordinates each. It serves wherever a `Grid` does.
 
     :param coords: ``(n, axes)``, all in one unit of length. A table brings the axes' names in its
-        columns, and the places' labels in its index.
+        columns, and the places' labels in its index, or in a column of ids or of text.
     :param sphere: Whether they are latitudes and longitudes in degrees: the columns named so, or
         else in that order.
     :param names: The axes' names in results and plots.
@@ -36,7 +40,7 @@ class Points(Domain):
     def __init__(
         self, coords: Any, sphere: bool = False, names: Sequence[str] | None = None
     ) -> None:
-        table = _table(coords)
+        table = _labelled(_table(coords))
         if sphere and table.shape[1] > 2 and (globe := globe_among(table.columns)):
             table = table.iloc[:, list(globe)]
         if sphere and table.shape[1] != 2:
@@ -86,8 +90,7 @@ class Points(Domain):
         inside = inside & ((points[corners[0]] - unit).norm(dim=1) <= 1)
         if check:
             ranges = (f"{n} from {c.min():g} to {c.max():g}" for n, c in self._by_name.items())
-            cause = f"is outside the domain, whose points have {' and '.join(ranges)}"
-            self.refuse(~inside, columns, cause)
+            self._refuse_outside(~inside, columns, f"its points have {' and '.join(ranges)}")
         return Stencil(corners, weights.where(inside, torch.nan), places)
 
     def part(self, points: Tensor) -> Points:
@@ -135,6 +138,25 @@ def decoded(labels: pd.Index) -> pd.Index:
     """With text in place of the bytes that netCDF files hold."""
     labels = labels.to_flat_index()
     return labels.map(bytes.decode) if labels.inferred_type == "bytes" else labels
+
+
+def _labelled(table: pd.DataFrame) -> pd.DataFrame:
+    """Columns of ids or of text are no coordinates. One labels the rows, if nothing else does."""
+    ids = [name for name in table if ID.fullmatch(str(name))]
+    texts = [
+        name
+        for name, own in table.items()
+        if own.notna().any() and pd.to_numeric(own, errors="coerce").isna().all()
+    ]
+    if not (others := list(dict.fromkeys(ids + texts))) or len(others) == table.shape[1]:
+        return table
+    index = table.index
+    if index.name is None and index.dtype.kind == "i":
+        # Numbers that remain from a filter give way to ids, but may be ids beside mere names.
+        choices = others if index.equals(pd.RangeIndex(len(index))) else ids
+        if names := [name for name in choices if table[name].is_unique] or ids:
+            table = table.set_index(names[0], drop=False)
+    return table.drop(columns=others)
 
 
 def _table(coords: Any) -> pd.DataFrame:

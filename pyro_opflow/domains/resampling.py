@@ -72,7 +72,7 @@ def _like(old: Domain, new: Domain) -> Domain:
         changes |= {} if any(new.periods) else {"periods": old.stated(periods)}
     if old.mask is not None and new.mask is None:
         changes["mask"] = old.covers(list(_places(old, new).T.contiguous())).view(new.shape)
-    return new.replace(**changes)
+    return new.replace(**changes).clocked(old.clock)
 
 
 def _places(old: Domain, new: Domain) -> Tensor:

@@ -54,6 +54,7 @@ class Zeroed(Unflatten):
     """With zero in masked cells. An autoguide's `Delta` compares values, which NaN would fail."""
 
     def _call(self, x: Tensor) -> Tensor:
+        assert self.grid.mask is not None
         absent = torch.from_numpy(~self.grid.mask).to(x.device)
         return super()._call(x).masked_fill(absent, 0)
 

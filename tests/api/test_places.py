@@ -219,4 +219,26 @@ def test_pyros_own_sampler_leaves_the_land_alone():
 
     mcmc = MCMC(NUTS(model, max_tree_depth=2), 3, 3, disable_progbar=True)
     mcmc.run()
-    assert (mcmc.get_samples()["u"].isfinite().numpy() == SEA).all()
+    assert ((mcmc.get_samples()["u"].abs() > 0).numpy() == SEA).all()
+
+
+@pytest.mark.parametrize("sphere", [False, True])
+@pytest.mark.parametrize(("name", "ids"), [("StationID", [30, 10, 20]), ("town", list("cab"))])
+def test_a_column_of_ids_labels_the_points(sphere, name, ids):
+    table = pd.DataFrame({"land": "DE", name: ids, "lat": [52.5, 48, 50], "lon": [13.4, 11, 8]})
+    prior = opflow.MaternGP(opflow.Points(table, sphere), 4.0, 1.5)
+    assert prior.grid.names == ("lat", "lon")
+    result = opflow.impute(prior, pd.DataFrame([[0.1, 0.2, 0.3]], columns=sorted(ids)), **QUIET)
+    np.testing.assert_allclose(result.posterior["u"][0, 0, 0], [0.3, 0.1, 0.2], atol=1e-6)
+    with pytest.raises(ValueError, match="two points have the label 7"):
+        opflow.Points(table[["lat", "lon"]].assign(id=[7, 7, 8]), sphere)
+
+
+def test_a_longitude_that_is_counted_the_other_way_gets_a_hint():
+    grid = opflow.Grid((3, 3), [(-5, 5), (245, 289)], ["lat", "lon"])
+    for domain in grid, opflow.Points(grid.points, names=grid.names):
+        prior = opflow.MaternGP(domain, 9.0, 1.5)
+        with pytest.raises(ValueError, match="longitude -110 as 250"):
+            prior.at(prior.sample(), [[0, -110]])
+        with pytest.raises(ValueError, match=r"outside the domain.*289(\.0)?$"):
+            prior.at(prior.sample(), [[0, 10]])

@@ -128,7 +128,7 @@ def test_columns_that_may_be_data_are_never_guessed_at():
     table = csv_table(index_col=0)[0].drop(columns="station")
     with pytest.raises(ValueError, match=r"column 'id' holds numbers.*drop it"):
         opflow.fit(table.assign(id=range(31)))
-    with pytest.raises(ValueError, match="column '06:00' must be real numbers"):
+    with pytest.raises(ValueError, match="column '06:00' holds text"):
         opflow.fit(table.assign(**{"06:00": "broken"}))
     with pytest.raises(ValueError, match="pass midnight"):
         opflow.fit(table[["06:00", "12:00", "18:30", "00:00"]])

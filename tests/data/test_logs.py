@@ -69,11 +69,43 @@ def test_a_prior_learns_from_a_log_with_its_calendar_and_fills_it(untrained):
     assert opflow.fit(log, covariates=weather, **QUIET).covariates == ("rain",)
 
 
-def test_mistakes_are_named(gp):
+def test_one_sensor_keeps_its_name_in_the_calendar_and_tomorrow_is_a_gap(untrained):
+    base, rng = hourly("2024-01-01", 21)[::6], np.random.default_rng(0)
+    two = pd.DataFrame({"a": base, "b": base + 50}) + rng.normal(size=(len(base), 2))
+    both, one = opflow.Log(two[:-4]), opflow.Log(two[["b"]][:-4].reindex(two.index))
+    prior = opflow.fit(both, covariates=both.calendar, **QUIET)
+    assert (opflow.fill(prior, one, covariates=one.calendar, **QUIET).b - two.b).abs().max() < 8
+    assert opflow.fit(one, covariates=one.calendar, **QUIET).covariates == ("date",)
+
+
+@pytest.mark.parametrize(
+    ("zone", "name"),
+    [("Asia/Tokyo", "Asia/Tokyo"), ("dateutil/Asia/Tokyo", "Asia/Tokyo"), ("+09:00", "UTC.09:00")],
+)
+def test_a_prior_refuses_a_log_on_another_clock(untrained, tmp_path, zone, name):
+    log = hourly("2024-01-01", 12, zone)[::6] + np.random.default_rng(0).normal(size=48)
+    opflow.fit(opflow.Log(log), **QUIET).save(tmp_path / "prior")
+    prior, gappy = opflow.load(tmp_path / "prior"), log[:8].mask(np.arange(8) == 2)
+    for own in prior, prior.on(prior.grid.clocked(None)):
+        with pytest.raises(ValueError, match=f"is UTC, but .* in {name}"):
+            opflow.fill(own, opflow.Log(gappy.tz_convert("UTC")), **QUIET)
+    for same in gappy.tz_convert("Asia/Seoul"), gappy.tz_localize(None):
+        assert opflow.fill(prior, opflow.Log(same), **QUIET).iloc[2] == pytest.approx(12, abs=3)
+
+
+def test_mistakes_are_named(gp, ramp):
     log = hourly("2024-01-01", 3)
     for call, cause in [
         (lambda: opflow.Log(log.reset_index()), "set_index"),
-        (lambda: opflow.Log(log.to_frame().assign(status="ok")), "'status'"),
+        (lambda: opflow.Log(log.to_frame().assign(status="ok")), "'status' holds text.*drop it"),
+        (lambda: opflow.Log(log.astype(object).mask(log == 3, "?").to_frame()), "'kW'.*to_numeric"),
+        (
+            lambda: opflow.fit(pd.concat({"A": log.to_frame().assign(arm="B")})),
+            "'arm'.*covariates=",
+        ),
+        (lambda: opflow.fit(log.to_frame()), r"^to cut .* opflow\.Log"),
+        (lambda: opflow.fit(log.to_frame().assign(volts=1.0)), r"^to cut .* opflow\.Log"),
+        (lambda: opflow.fill(ramp, log.to_frame().assign(volts=1.0)), r"^to cut .* opflow\.Log"),
         (lambda: opflow.Log(log.set_axis([[None] * 72, log.index])), "row 0 .* its sensor"),
         (lambda: opflow.Log(hourly("2024-03-30", 3).rename(index=str)), "tz_convert"),
         (lambda: opflow.Log(log, 24), "must be a duration"),
