@@ -8,12 +8,14 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from pyro_opflow.api.maps import INK, Map, plottable
 from pyro_opflow.api.results import domain_of, on_domain
 from pyro_opflow.data.gridded import on_grid
 from pyro_opflow.priors.base import FunctionPrior
+from pyro_opflow.priors.series import Series
 from pyro_opflow.seeding import seeded
 
 if TYPE_CHECKING:
@@ -87,8 +89,7 @@ def plot(
         pick = dict.fromkeys(rows, number)
         one, true = functions.isel(pick), None if known is None else known.isel(pick)
         marks = _marks(readings, one, chart.names if chart else axes)
-        label = str(one[rows[0]].item()) if rows and one[rows[0]].dtype.kind == "U" else site
-        label += f" ({rows[0]} {number})" if rows and label == site else ""
+        label = _row_label(functions.get_index(rows[0]), number, site) if rows else site
         if not chart:
             _curve(row[0], one, shown, true, marks, color)
         else:
@@ -182,6 +183,11 @@ def _in_order(functions: xr.DataArray, place: str) -> xr.DataArray:
     return functions.swap_dims({functions.dims[-1]: place}).sortby(place)
 
 
+def _row_label(labels: pd.Index, number: int, site: str) -> str:
+    text = labels.astype(str)[number]
+    return text if isinstance(labels[number], str) else f"{site} ({labels.name} {text})"
+
+
 def _position(functions: xr.DataArray, dim: str, pick: Any) -> Any:
     labels = functions.get_index(dim)
     return pick if isinstance(pick, Integral) and pick not in labels else labels.get_loc(pick)
@@ -192,6 +198,11 @@ def _functions(source: Any, site: str, seed: int) -> tuple[xr.DataArray, list[st
     if isinstance(source, FunctionPrior):
         with seeded(seed):
             values = source.pooled(PRIOR_DRAWS).reshape(-1, *source.event_shape)
+        if isinstance(source, Series):
+            steps = [labelled(source, own, "sample") for own in values.unbind(1)]
+            name = "function" if "step" in steps[0].coords else "step"
+            functions = xr.concat(steps, pd.RangeIndex(len(steps), name=name))
+            return functions.transpose(steps[0].dims[0], ...), list(source.grid.dims)
         return labelled(source, values, "sample"), list(source.grid.dims)
     if not hasattr(source, "posterior"):
         raise TypeError(f"plot takes a prior or a result with draws, not {type(source).__name__}")

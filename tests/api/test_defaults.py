@@ -1,6 +1,7 @@
 """What a prior remembers of its `fit`, and what it does in torch's and Pyro's other modes."""
 
 import numpy as np
+import pandas as pd
 import pyro
 import pytest
 import torch
@@ -89,3 +90,12 @@ def test_an_autoguide_scores_a_field_with_land_as_it_does_the_sea_alone(kind):
         pyro.set_rng_seed(0)
         losses.append(Trace_ELBO().loss(model, guide))
     assert np.isfinite(losses[0]) and losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+def test_plots_name_each_function(untrained, gp):
+    days = pd.DataFrame(TRUTH[:30, :3], pd.date_range("2024-05-01", periods=30))
+    series = opflow.fit(days, lags=1, **QUIET).series(2, before=days[-1:])
+    labels = [ax.get_ylabel() for ax in opflow.plot(series).axes]
+    assert labels == ["u (step 0)", "u (step 1)"]
+    result = opflow.impute(gp, pd.DataFrame(TRUTH[:2], days.index[:2]), noise=0, **QUIET)
+    assert opflow.plot(result).axes[1].get_ylabel() == "u (function 2024-05-02)"
