@@ -17,10 +17,11 @@ from pyro_opflow.data.source import Source
 from pyro_opflow.domains.domain import Domain
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.transition import Transition
+from pyro_opflow.paper.blocks import latent_for
 from pyro_opflow.paper.paired import PairedOpFlow
 from pyro_opflow.paper.partitions import check_even
 from pyro_opflow.paper.settings import PaperFlow
-from pyro_opflow.paper.training import latent_for, learn_blocks
+from pyro_opflow.paper.training import learn_blocks
 from pyro_opflow.priors.opflow import OpFlow
 from pyro_opflow.priors.report import FitReport
 from pyro_opflow.seeding import ordinary_tensors, seeded
@@ -31,10 +32,12 @@ from pyro_opflow.training.examples import Examples
 from pyro_opflow.training.loop import INTERRUPT, Trainer
 from pyro_opflow.training.prepare import prepare
 from pyro_opflow.training.processes import ProcessGroup
+from pyro_opflow.training.progress import Progress
 from pyro_opflow.training.recipe import learn_levels
 from pyro_opflow.training.settings import Training
 
 MAX_LAGS = 32
+BAR = "fit: {percentage:3.0f}%|{bar}| {elapsed}, about {remaining} left"
 
 
 @ordinary_tensors()
@@ -120,13 +123,19 @@ def fit(
     if paired and observations.channels:
         raise ValueError("for the codomain partition, give one channel without a dimension for it")
 
-    layout, shown = "fit: {n_fmt} rounds [{elapsed}]", progress and not group.rank
+    shown = progress and not group.rank
     with (
         seeded(checkpoint.seed),
         torch.enable_grad(),
-        tqdm(disable=not shown, bar_format=layout) as bar,
+        tqdm(total=1.0, disable=not shown, bar_format=BAR, smoothing=0, miniters=0) as bar,
     ):
-        trainer.on_round, examples = bar.update, prepare(source, dtype, warps=not paper)
+
+        def show(done: float) -> None:
+            spent = (time.monotonic() - began) / (training.seconds or math.inf)
+            bar.update(min(max(done, spent, bar.n), 1.0) - bar.n)
+
+        trainer.progress = Progress(show)
+        examples = prepare(source, dtype, warps=not paper)
         latent = latent_for(examples, paper, paired)
         try:
             flow, report, transition = (
@@ -136,6 +145,7 @@ def fit(
             )
         finally:
             checkpoint.write()
+        show(1.0)
     if trainer.ended_by:
         warnings.warn(
             f"fit ended by {trainer.ended_by}, with its best prior after {checkpoint.steps} steps",
@@ -154,7 +164,8 @@ def _learned(
     """A series needs two flows: one for its first function, and one for each that follows."""
     pairs, deadline = links and Pairs.of(examples, links, lags), trainer.deadline
     trainer.deadline = (time.monotonic() + deadline) / 2 if pairs else deadline
-    flow, judged, data = learn_levels(examples, trainer)
+    with trainer.progress.part(1 / 2 if pairs else 1):
+        flow, judged, data = learn_levels(examples, trainer)
     report = compare(judged, data)
     trainer.deadline, trainer.stopped = deadline, trainer.ended_by == INTERRUPT
     return flow, report, pairs and learn_transition(pairs, trainer)

@@ -22,7 +22,12 @@ from pyro_opflow.flows.transition import Standardise, Transition
 from pyro_opflow.flows.warp import Warp
 from pyro_opflow.paper.fourier import FourierOperator
 from pyro_opflow.paper.paired import PairedOpFlow
-from pyro_opflow.paper.partitions import ChannelHalves, Checkerboard, OperatorConditioner
+from pyro_opflow.paper.partitions import (
+    ChannelHalves,
+    Checkerboard,
+    MixChannels,
+    OperatorConditioner,
+)
 from pyro_opflow.priors import storage
 from pyro_opflow.priors.opflow import OpFlow, latent_on
 from pyro_opflow.priors.report import FitReport
@@ -34,7 +39,7 @@ MODULES = (
     *(DenseFactor, SparseFactor),
     *(Gate, Gated, Given, LevelConditioner, NeuralOperator, Summary, Unconditional),
     *(Context, Encoder, KernelRegression, Memory, Refiner, Response, Standardise),
-    *(OperatorConditioner, FourierOperator, Checkerboard, ChannelHalves),
+    *(OperatorConditioner, FourierOperator, Checkerboard, ChannelHalves, MixChannels),
 )
 
 

@@ -73,12 +73,13 @@ class Sampler:
         steps: int = 40_000,
         burn_in: int = 2000,
         thin: int = 10,
-        rates: tuple[float, float] = (5e-3, 4e-3),
+        rates: tuple[float, float] = (1e-2, 8e-3),
         temperature: float = 1.0,
     ) -> "Sampler":
         """The paper's sampler, on the right target, and by default with its settings for curves.
 
-        :param rates: The first and the last step size, between which it falls exponentially.
+        :param rates: The first and the last step size, between which it falls exponentially. The
+            authors' code steps by twice the rate that it is given, so their 5e-3 is 1e-2 here.
         """
         return cls(
             walkers=1,

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu
+from torch.nn.functional import gelu, pad
 
 
 class FourierOperator(nn.Module):
@@ -12,16 +12,24 @@ class FourierOperator(nn.Module):
 
     :param axes: How many the grid has.
     :param modes: The frequencies kept along each axis.
+    :param padding: The share of each axis that is added as zeros, so that its ends do not meet.
     """
 
     tag = "fourier operator"
 
     def __init__(
-        self, inputs: int, outputs: int, axes: int, width: int, modes: int, depth: int = 4
+        self,
+        inputs: int,
+        outputs: int,
+        axes: int,
+        width: int,
+        modes: int,
+        depth: int = 4,
+        padding: float = 0.0,
     ) -> None:
         super().__init__()
         self.inputs, self.outputs, self.axes = inputs, outputs, axes
-        self.width, self.modes, self.depth = width, modes, depth
+        self.width, self.modes, self.depth, self.padding = width, modes, depth, padding
         self.lift = nn.Linear(inputs, width)
         self.spectral = nn.ModuleList(
             SpectralConvolution(width, width, axes, modes) for _ in range(depth)
@@ -32,12 +40,13 @@ class FourierOperator(nn.Module):
         nn.init.zeros_(self.head.bias)
 
     def forward(self, function: Tensor) -> Tensor:
-        x = self.lift(function.movedim(1, -1))
+        x, shape = self.lift(function.movedim(1, -1)), function.shape[2:]
+        zeros = [side for n in reversed(shape) for side in (0, round(self.padding * n))]
         for layer, (spectral, pointwise) in enumerate(
             zip(self.spectral, self.pointwise, strict=True)
         ):
             x = gelu(x) if layer else x
-            x = pointwise(x) + spectral(x)
+            x = pointwise(x) + spectral(pad(x, (0, 0, *zeros)))[:, *map(slice, shape)]
         return self.head(gelu(self.hidden(x))).movedim(-1, 1)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pyro_opflow.domains.domain import Domain
 from pyro_opflow.domains.resampling import Resampling
 from pyro_opflow.flows.coupling import Coupling
+from pyro_opflow.flows.layers import Layer
 
 Partition = Callable[[Sequence[int]], Tensor]
 
@@ -54,6 +55,34 @@ class ChannelHalves(nn.Module):
     def forward(self, shape: Sequence[int]) -> Tensor:
         later = torch.arange(shape[0]) >= shape[0] // 2
         return (later != self.swap).view(-1, *[1] * (len(shape) - 1)).expand(*shape)
+
+
+class MixChannels(Layer):
+    """Rotates each channel of the earlier half by 45° toward one of the later half.
+
+    Independent halves say nothing of each other, so without it no coupling has a gradient.
+    """
+
+    tag = "mix channels"
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.channels = channels
+
+    def forward(self, x: Tensor, sign: int = 1) -> Tensor:
+        half = self.channels // 2 * (x.shape[-1] // self.channels)
+        earlier, middle, later = x.tensor_split([half, -half], -1)
+        turned = (earlier - sign * later) / 2**0.5, middle, (later + sign * earlier) / 2**0.5
+        return torch.cat(turned, -1)
+
+    def inverse(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return self.forward(y, -1), y.new_zeros(())
+
+    def on(self, move: Resampling) -> Layer:
+        return self
+
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        return self.channels == shape[0]
 
 
 def operator_coupling(partition: Partition, operator: nn.Module, shape: Sequence[int]) -> Coupling:

@@ -1,4 +1,4 @@
-"""The paper's two architectures, and its Algorithm 1."""
+"""The paper's Algorithm 1, which trains its two architectures."""
 
 import copy
 import math
@@ -11,16 +11,14 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from pyro_opflow.domains.kernels import Kernel
-from pyro_opflow.flows.layers import ActNorm, Colour, Layer, Rescale
+from pyro_opflow.flows.layers import Colour, Layer, Rescale
 from pyro_opflow.flows.limits import Limited
 from pyro_opflow.flows.transform import OpFlowTransform
-from pyro_opflow.paper.fourier import FourierOperator
-from pyro_opflow.paper.partitions import ChannelHalves, Checkerboard, operator_coupling
+from pyro_opflow.paper.blocks import blocks
 from pyro_opflow.paper.settings import PaperFlow
+from pyro_opflow.paper.soap import Soap
 from pyro_opflow.priors.base import white_log_prob
 from pyro_opflow.priors.matern import MaternGP
-from pyro_opflow.priors.opflow import latent_on
 from pyro_opflow.priors.report import FitReport
 from pyro_opflow.training.comparison import report_of
 from pyro_opflow.training.examples import Examples
@@ -30,24 +28,9 @@ from pyro_opflow.training.standard import Standard
 
 WEIGHT_DECAY = 1e-4
 SQUEEZE = 10  # Times a constant's training noise, for what is one sd to the flow.
-VALIDATION_BATCHES, MAX_COMPARED = 2, 2**18
-
-
-def latent_for(examples: Examples, recipe: PaperFlow | None, paired: bool) -> MaternGP:
-    """The latent process. The default flow whitens it at once, so there it does not matter."""
-    grid, lengthscale, nu = examples.grid, examples.grid.extent.new_tensor(0.1), 0.5
-    if recipe and recipe.partition == "codomain" and None in (recipe.lengthscale, recipe.nu):
-        noise = (examples.noise * examples.scale)[: grid.size].max()
-        kernel = Kernel.fit(examples.values[:, : grid.size], grid.unit_points, noise)
-        lengthscale, nu = kernel.lengthscale, min(kernel.nu, 1.5)
-    return latent_on(
-        grid,
-        (((recipe and recipe.lengthscale) or lengthscale) * grid.extent).tolist(),
-        nu=(recipe and recipe.nu) or nu,
-        channels=2 if paired else examples.channels,
-        dtype=examples.dtype,
-        device=examples.values.device,
-    )
+VALUES_PER_BATCH, VALIDATION_BATCHES, MAX_COMPARED = 8192, 8, 2**18
+# Draws from latents with STRESS times their sd must stay within BLOW_UP times the data's reach.
+STRESS, BLOW_UP = 1.2, 3.0
 
 
 def learn_blocks(
@@ -56,6 +39,7 @@ def learn_blocks(
     """The map from `latent` to data. If it has twice the data's channels, they make pairs."""
     size = latent.event_shape.numel()
     copies, colour = size // examples.size, Colour(latent.factor)
+    batch_size = recipe.batch or min(max(VALUES_PER_BATCH // size, 8), 32)
     # Data in these units are what the first batch would set the outermost actnorm to.
     by_channel = examples.values.unflatten(1, (examples.channel_count, -1))
     loc = by_channel.mean((0, 2), dtype=torch.float64).repeat_interleave(examples.grid.size)
@@ -74,7 +58,7 @@ def learn_blocks(
         return functions + recipe.noise * colour(torch.randn_like(functions))
 
     def batches(count: int) -> Iterator[Batch]:
-        wanted = count, recipe.batch, copies
+        wanted = count, batch_size, copies
         values = standard(examples.more(math.prod(wanted))[0]) if examples.more else training
         for rows in torch.randint(len(values), wanted, device=loc.device):
             yield [noisy(values, rows)]
@@ -90,7 +74,14 @@ def learn_blocks(
     )
     count = min(len(held_out), max(MAX_COMPARED // examples.size, 32)) // copies * copies
     unseen = noisy(held_out, torch.randperm(len(held_out), device=loc.device)[:count])
-    checked = [unseen[: VALIDATION_BATCHES * recipe.batch]]
+    checked = [unseen[: VALIDATION_BATCHES * batch_size]]
+    stressed = STRESS * colour(torch.randn(VALIDATION_BATCHES * batch_size, size).to(unseen))
+    bound = BLOW_UP * max(training.abs().max(), stressed.abs().max())
+
+    def validate(flow: OpFlowTransform) -> float:
+        """The held-out likelihood cannot see where the flow sends latents that no example has."""
+        return float(loss(0.0, flow, checked)) if flow(stressed).abs().max() <= bound else math.inf
+
     flow = OpFlowTransform([size], blocks(recipe, latent)).to(unseen)
     gains, total = 0, max(recipe.warm_up + recipe.fine_tuning, 1)
     with trainer.interruptible():
@@ -98,14 +89,16 @@ def learn_blocks(
             ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate, recipe.warm_up / total),
             ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10, 1.0),
         ):
-            objective = partial(loss, weight), batches, lambda flow: float(loss(0.0, flow, checked))
-            gains += trainer.minimise(
-                flow, Objective(name, *objective, steps, rate, WEIGHT_DECAY, share)
+            training_loss = partial(loss, weight)
+            objective = Objective(
+                name, training_loss, batches, validate, steps, rate, WEIGHT_DECAY, share, Soap
             )
+            with trainer.progress.part(share):
+                gains += trainer.minimise(flow, objective)
 
     if gains == 0 and trainer.checkpoint.steps and not trainer.ended_by:
         warnings.warn(
-            "training never improved the flow: try a lower PaperFlow(rate=...)", stacklevel=3
+            "training never improved the flow: try a lower PaperFlow(rate=...)", stacklevel=4
         )
     to_data: list[Layer] = [Rescale(loc.repeat(copies), scale.repeat(copies))]
     for layer in cast(list[Limited], examples.output):
@@ -129,35 +122,16 @@ def _log_density(flow: OpFlowTransform, functions: Tensor) -> Tensor:
     return white_log_prob(white, len(flow.shape)) + log_det
 
 
-def blocks(recipe: PaperFlow, latent: MaternGP) -> list[Layer]:
-    """From latent to data, so the smallest squares come first."""
-    grid, channels = latent.grid, latent.channel_count
-    count = recipe.blocks or (14 if (recipe.partition, grid.ndim) == ("domain", 1) else 10)
-    fourier = partial(FourierOperator, axes=grid.ndim, width=recipe.width, modes=recipe.modes)
-    layers: list[Layer] = []
-    sizes = (max(grid.shape) - 1).bit_length()  # A square as large as the grid would split nothing.
-    for block in range(count):
-        partition: nn.Module = ChannelHalves(swap=bool(block % 2))
-        if recipe.partition == "domain":
-            partition = Checkerboard(2 ** (block // 2 % sizes), swap=bool(block % 2))
-        operator = (recipe.operator or fourier)(channels + grid.ndim, 2 * channels)
-        if any(weight.is_complex() for weight in operator.parameters()):
-            raise ValueError(
-                "an operator's weights must be real: hold complex ones by view_as_real"
-            )
-        layers += operator_coupling(partition, operator, (channels, *grid.shape)), ActNorm(channels)
-    return layers
-
-
 def wasserstein_term(latents: Tensor, colour: Colour) -> Tensor:
     """The paper's stand-in for the distance, ``(|m|² + |C - K|²) / points``, less ``|K|²``.
 
     It is summed over channels. m and C are the latents' first two moments, and K is the process's
-    covariance. |C|² comes from pairs of different examples: a small batch's own C would be mostly
-    noise, and the term would then only shrink the latents.
+    covariance. |m|² and |C|² come from pairs of different examples: a small batch's own moments
+    would be mostly noise, and the term would then only shrink the latents.
     """
     count, points, fixed = len(latents), colour.factor.size, latents.detach()
     cross = ((2 * latents - fixed) * colour(colour.transposed(fixed))).sum() / count  # tr(CK)
     rows = latents.unflatten(1, (-1, points)).transpose(0, 1)
-    own = (rows @ rows.mT).triu(1).square().sum() / max(count * (count - 1) / 2, 1)
-    return (latents.mean(0).square().sum() + own - 2 * cross) / points
+    products = (rows @ rows.mT).triu(1)
+    own = (products + products.square()).sum() / max(count * (count - 1) / 2, 1)
+    return (own - 2 * cross) / points

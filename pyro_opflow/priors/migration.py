@@ -39,6 +39,8 @@ def _tagged(item: Any) -> Any:
         case {"module": [name, {"dict": arguments}, {"dict": state}]}:
             if name == "Confine":
                 arguments["limits"] = [[arguments.pop("low"), arguments.pop("high")]]
+            if name == "FourierOperator":
+                arguments["padding"] = 0.0
             if name == "Unconditional":
                 state["weight"] = state.pop("knobs")
             parts = _tagged([{"dict": arguments}, {"dict": state}])

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,13 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from pyro_opflow.seeding import seeded
 from pyro_opflow.training.checkpoint import Checkpoint
 from pyro_opflow.training.processes import ProcessGroup
+from pyro_opflow.training.progress import Progress
 
 ROUND, PATIENCE = 25, 10  # Steps between validations, and rounds without gain before stopping.
 TOLERANCE = 1e-4  # nats per value
 AVERAGING = 0.995
 INTERRUPT = "an interrupt"
+ADAMW = partial(torch.optim.AdamW, fused=True)
 
 Batch = Sequence[Tensor]  # Each with one row for each function.
 
@@ -41,6 +44,7 @@ class Objective:
     rate: float
     weight_decay: float
     time_share: float = 1.0
+    optimiser: Callable[..., torch.optim.Optimizer] = ADAMW
 
 
 class Trainer:
@@ -54,7 +58,7 @@ class Trainer:
     def __init__(self, checkpoint: Checkpoint, group: ProcessGroup, deadline: float) -> None:
         self.checkpoint, self.group, self.deadline = checkpoint, group, deadline
         self.ended_by, self.stopped, self.stage = "", False, ""
-        self.on_round: Callable[[], object] = lambda: None
+        self.progress = Progress()
 
     def seeded(self, *names: object) -> AbstractContextManager:
         """A random stream of its own, which does not depend on what was done or skipped before."""
@@ -88,14 +92,14 @@ class Trainer:
                     self.ended_by, self.stopped = "its time limit", objective.time_share == 1
                     break
                 self.checkpoint.note(self.stage + objective.name, descent.state())
-                self.on_round()
+                self.progress.reach(descent.step / objective.steps)
         module.zero_grad()
         module.load_state_dict(descent.best_weights)
         return descent.best_step
 
 
 class _Descent:
-    """AdamW on a module, with a running average of its weights."""
+    """An optimiser on a module, with a running average of its weights."""
 
     COUNTERS = "step", "best_step", "last_gain", "best", "to_beat"
 
@@ -106,8 +110,8 @@ class _Descent:
             objective,
             group,
         )
-        self.optimiser = torch.optim.AdamW(
-            module.parameters(), objective.rate, weight_decay=objective.weight_decay, fused=True
+        self.optimiser = objective.optimiser(
+            module.parameters(), objective.rate, weight_decay=objective.weight_decay
         )
         self.step = self.best_step = self.last_gain = 0
         self.best = self.to_beat = self._score()

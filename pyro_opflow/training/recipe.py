@@ -21,30 +21,34 @@ from pyro_opflow.training.validation import HELD_OUT_SHARE
 # With more examples, those held out are not missed; and with more values, a second pass is slow.
 PLENTY, MANY_VALUES = 5000, 2**23
 STRETCH = 1 / (1 - HELD_OUT_SHARE)  # Of the steps, once no example is held out.
+COVARIATE_SHARE, FIRST_PASS_SHARE = 1 / 4, 2 / 3  # Of the work, as the progress bar counts it.
 
 
 def learn_levels(examples: Examples, trainer: Trainer) -> tuple[Flow, Flow, Standard]:
     """The flow from white noise to data; one that never saw the held-out examples; and the data."""
     held_out, everyone, data = examples.held_out, examples.held_out | True, Standard(examples)
     recalled = examples.recalled and (examples.recalled[0][:, data.order], examples.recalled[1])
-    responses = None
+    few = sum(examples.counts[:2]) < min(PLENTY, MANY_VALUES / examples.size) and not examples.more
+    responses, response, context, part = None, None, None, trainer.progress.part
+    stages = levels(examples.size)
     if examples.covariates:
-        responses = Responses(data.less(recalled[0]) if recalled else data, trainer)
-    response, context = responses.judged() if responses else (None, None)
+        with part(COVARIATE_SHARE):
+            responses = Responses(data.less(recalled[0]) if recalled else data, trainer)
+            response, context = responses.judged()
     context = moved(context, *recalled) if recalled else context
 
     training, gating = _part(data, ~held_out, context), None
     couplings, steps = dict[int, Coupling](), dict[int, int]()
-    with trainer.interruptible():
-        with trainer.seeded("gates"):
+    with trainer.interruptible(), part(FIRST_PASS_SHARE if few else 1):
+        with trainer.seeded("gates"), part(1 / (len(stages) + 1)):
             gating = Gating.best(_part(data, everyone, context, training), examples.kinds)
             gating = trainer.group.agree(gating)
             training = _gated(training, gating, trainer)
         unseen = _part(data, held_out, context, training)
-        for level in levels(examples.size):
+        for done, level in enumerate(stages):
             if trainer.stopped:
                 break
-            with trainer.seeded(level.start):
+            with trainer.seeded(level.start), part(1 / (len(stages) - done)):
                 if found := _refreshed(data, training, response).learn(level, unseen, trainer):
                     couplings[level.start], steps[level.start] = found
     flow = judged = data.flow(training.factor, training.in_order(couplings), response)
@@ -52,17 +56,16 @@ def learn_levels(examples: Examples, trainer: Trainer) -> tuple[Flow, Flow, Stan
         flow = data.flow(training.factor, training.in_order(couplings), responses.full(response))
 
     # Validation has said how long to train, so now all the examples can serve.
-    few = sum(examples.counts[:2]) < min(PLENTY, MANY_VALUES / examples.size) and not examples.more
     if (few or not steps) and not trainer.stopped:
         with trainer.interruptible(), trainer.seeded("again"):
-            response, context = responses.relearned(STRETCH) if responses else (None, None)
+            with part(COVARIATE_SHARE * bool(responses)):
+                response, context = responses.relearned(STRETCH) if responses else (None, None)
             context = moved(context, *recalled) if recalled else context
             whole = _gated(_part(data, everyone, context), gating, trainer)
-            couplings = {
-                level.start: whole.relearn(level, round(STRETCH * steps[level.start]), trainer)
-                for level in levels(examples.size)
-                if level.start in steps
-            }
+            for done, level in enumerate(own for own in stages if own.start in steps):
+                with part(1 / (len(steps) - done)):
+                    count = round(STRETCH * steps[level.start])
+                    couplings[level.start] = whole.relearn(level, count, trainer)
             if not trainer.stopped:
                 flow = data.flow(whole.factor, whole.in_order(couplings), response)
     return flow, judged, data

@@ -27,7 +27,9 @@ from scipy.optimize import minimize
 import pyro_opflow as opflow
 from pyro_opflow import PaperFlow, Sampler, parts
 from pyro_opflow.flows.layers import Colour
-from pyro_opflow.paper import training as paper
+from pyro_opflow.paper.blocks import blocks
+from pyro_opflow.paper.partitions import MixChannels
+from pyro_opflow.paper.soap import Soap
 from pyro_opflow.paper.training import wasserstein_term
 
 DATA = 5 + 3 * gp_draws(2000, HOURS.coords[0], 6.0)
@@ -60,8 +62,60 @@ def test_the_domain_partition_learns_a_process_that_is_not_the_latent():
     assert start.log_prob(DATA).mean() + 3 < prior.report.flow < prior.report.gaussian + 1
 
 
+def test_a_flow_whose_draws_blow_up_is_never_returned(monkeypatch):
+    class Wild(torch.nn.Module):
+        """Any step toward a higher likelihood sends the rare large latents far away."""
+
+        def __init__(self, inputs, outputs):
+            super().__init__()
+            self.log_scale = torch.nn.Parameter(torch.zeros(()))
+
+        def forward(self, x):
+            rare = (x[:, :1].abs().amax(-1, keepdim=True) > 3.5).expand(-1, 1, 12)
+            return torch.cat([1e4 * rare * self.log_scale.detach(), self.log_scale + 0 * rare], 1)
+
+    data = np.random.default_rng(0).uniform(-1, 1, (300, 12))
+    recipe = PaperFlow("domain", 2, operator=Wild, lengthscale=0.3, warm_up=50, fine_tuning=0)
+    with pytest.warns(UserWarning, match="never improved"):
+        assert opflow.fit(data, HOURS, partition=recipe, **QUIET).sample((5000,)).abs().max() < 5
+    monkeypatch.setattr("pyro_opflow.paper.training.BLOW_UP", np.inf)
+    assert opflow.fit(data, HOURS, partition=recipe, **QUIET).sample((5000,)).abs().max() > 50
+
+
+def test_soap_solves_an_ill_conditioned_problem_and_resumes():
+    rotations = torch.linalg.qr(torch.randn(2, 6, 6)).Q
+    left, right = rotations * torch.logspace(0, -1, 6) @ rotations.mT
+    truth = torch.randn(6, 6)
+
+    def errors(kind, resumes=False):
+        weight = torch.zeros(6, 6, requires_grad=True)
+        optimiser = kind([weight], 0.1, weight_decay=0.0)
+        for step in range(300):
+            if resumes and step == 50:
+                state, optimiser = optimiser.state_dict(), kind([weight], 0.1, weight_decay=0.0)
+                optimiser.load_state_dict(state)
+            optimiser.zero_grad()
+            (left @ (weight - truth) @ right).square().sum().backward()
+            optimiser.step()
+        return (weight - truth).detach()
+
+    ours = errors(Soap)
+    assert ours.norm() < errors(torch.optim.AdamW).norm() / 3
+    assert torch.equal(ours, errors(Soap, resumes=True))
+
+
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_mixing_channels_is_a_rotation_at_each_point(channels):
+    layer, eye = MixChannels(channels), torch.eye(5 * channels)
+    matrix = layer(eye)
+    torch.testing.assert_close(matrix @ matrix.T, eye)
+    torch.testing.assert_close(layer.inverse(matrix)[0], eye)
+    torch.testing.assert_close(matrix, torch.kron(matrix[::5, ::5].clone(), torch.eye(5)))
+    assert matrix[0].count_nonzero() == 2 and layer.inverse(eye)[1] == 0
+
+
 def test_partitions_split_every_value_between_their_two_turns():
-    for layer in paper.blocks(opflow.PaperFlow("domain"), opflow.MaternGP(HOURS, 4.0, 1.5))[::2]:
+    for layer in blocks(opflow.PaperFlow("domain"), opflow.MaternGP(HOURS, 4.0, 1.5))[::2]:
         assert len(layer.source) and len(layer.target)
     assert parts.Checkerboard(2, False)((1, 6)).tolist() == [[0, 0, 1, 1, 0, 0]]
     assert parts.Checkerboard(1, True)((1, 2, 2)).tolist() == [[[1, 0], [0, 1]]]
@@ -141,7 +195,7 @@ def test_the_wasserstein_term_is_the_papers_formula_without_its_bias():
         for a, b in zip(f, g, strict=True)
     ]
     plain = sum((a * b).sum() for a, b in pairs) / 21 - 2 * kernel.square().sum()
-    plain = plain + batch.mean(0).square().sum()
+    plain = plain + sum((f * g).sum() for f, g in combinations(batch, 2)) / 21
     ours = 12 * wasserstein_term(batch.flatten(1), Colour(latent.factor))
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(term, batch)[0] for term in (ours, plain)))
