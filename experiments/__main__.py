@@ -3,6 +3,8 @@
 python -m experiments                        list them
 python -m experiments generation/tgp bias    run some
 python -m experiments regression             run a whole family
+
+Trained models are kept in the results' folder. Delete them to train again.
 """
 
 import argparse
@@ -25,7 +27,7 @@ def main(arguments=None):
     )
     parser.add_argument("names", nargs="*")
     parser.add_argument("--full", action="store_true", help="the paper's sizes: days on a CPU")
-    parser.add_argument("--seconds", type=float, default=40, help="for each model's training")
+    parser.add_argument("--seconds", type=float, default=600, help="GANO's training on curves")
     parser.add_argument("--waveforms", type=Path, help="an .npz whose `values` are (n, time)")
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args(arguments)
@@ -37,7 +39,7 @@ def main(arguments=None):
         chosen += matches or parser.error(f"no experiment is named {wanted}")
     if any("seismic" in name for name in chosen) and not options.waveforms:
         parser.error("the seismic experiments need --waveforms")
-    lab = Lab(options.full, options.seconds, options.waveforms)
+    lab = Lab(options.out / "models", options.full, options.seconds, options.waveforms)
     for name in chosen:
         pyro.set_rng_seed(0)
         began, stem = time.perf_counter(), options.out / name.replace("/", "_")

@@ -65,9 +65,14 @@ class UShapedOperator(nn.Module):
 
 
 class Gano:
-    def __init__(self, data, width, batch, seconds):
-        self.shape, axes = data.shape[1:], data.ndim - 1
-        self.generator, body = UShapedOperator(axes, width), UShapedOperator(axes, width)
+    def __init__(self, shape, width):
+        self.shape, self.width = torch.Size(shape), width
+        self.generator = UShapedOperator(len(shape), width)
+
+    def train(self, data, batch, seconds):
+        """Returns the count of the generator's steps."""
+        axes, steps = len(self.shape), 0
+        body = UShapedOperator(axes, self.width)
         weighting = nn.Sequential(
             nn.Linear(axes, 16), nn.GELU(), nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 1)
         )
@@ -94,6 +99,8 @@ class Gano:
                 optimiser.zero_grad()
                 loss().backward()
                 optimiser.step()
+            steps += 1
+        return steps
 
     @torch.no_grad()
     def sample(self, sample_shape):

@@ -1,5 +1,6 @@
 """Draws beside the truth: at the trained resolution, at twice that, and without the W2 term."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -10,14 +11,14 @@ import pyro_opflow as opflow
 from experiments.processes import Matern, Waveforms
 
 ROUGH, SMOOTH, SHORT = (0.1, 0.5), (0.2, 1.5), (0.05, 0.5)
-# A process, and the paper's latents for the domain and the codomain partition.
+# A process, and the paper's latent for each partition that it is learned with there.
 CASES = {
-    "gp": (Matern((256,)), SHORT, SMOOTH),
-    "tgp": (Matern((256,), bound=1.2), ROUGH, SMOOTH),
-    "grf": (Matern((64, 64)), ROUGH, SMOOTH),
-    "tgrf": (Matern((64, 64), bound=2.0), ROUGH, SMOOTH),  # Also the second codomain case.
-    "codomain-gp": (Matern((256,), nu=0.5), ROUGH, ROUGH),
-    "seismic": (None, SHORT, SHORT),
+    "gp": (Matern((256,)), {"domain": SHORT}),
+    "tgp": (Matern((256,), bound=1.2), {"domain": ROUGH}),
+    "grf": (Matern((64, 64)), {"domain": ROUGH}),
+    "tgrf": (Matern((64, 64), bound=2.0), {"domain": ROUGH, "codomain": SMOOTH}),
+    "codomain-gp": (Matern((256,), nu=0.5), {"codomain": ROUGH}),
+    "seismic": (None, {"domain": SHORT, "codomain": SHORT}),
 }
 BINS = 40
 
@@ -72,22 +73,25 @@ def compare(lab, process, models):
             ax.plot(own[name][statistic], label=name)
         ax.set(title=statistic, yscale="log" if statistic == "spectrum" else "linear")
     ax.legend()
-    return {name: errors(values, truth) for name, values in own.items()}, figure
+    rows = {name: errors(values, truth) for name, values in own.items()}
+    for name, values in draws.items():
+        rows[name]["largest value"] = float(values.abs().max() / reference.abs().max())
+        if (bound := getattr(process, "bound", math.inf)) < math.inf:
+            rows[name]["out of bounds"] = float((values.abs() > bound).double().mean())
+    return rows, figure
 
 
 def flows(lab, case):
-    process, domain, codomain = CASES[case]
-    process = process or Waveforms(lab.waveforms)
-    return process, {
-        "default": lab.default(process),
-        "domain": lab.paper(process, "domain", domain),
-        "codomain": lab.paper(process, "codomain", codomain),
-    }
+    process, latents = CASES[case]
+    process = lab.sized(process or Waveforms(lab.waveforms))
+    papers = {name: lab.paper(process, name, latent) for name, latent in latents.items()}
+    return process, {"default": lab.default(process)} | papers
 
 
 def generation(case, lab):
     process, models = flows(lab, case)
-    return compare(lab, process, models | {"GANO": lab.gano(process, CASES[case][1])})
+    rivals = {"GANO": lab.gano(process)} if "domain" in models else {}
+    return compare(lab, process, models | rivals)
 
 
 def resolution(case, lab):
@@ -97,7 +101,7 @@ def resolution(case, lab):
 
 
 def ablation(lab):
-    process, latent, _ = CASES["grf"]
+    process, latent = lab.sized(CASES["grf"][0]), ROUGH
     weights = {"with the term": 1.0, "without": 0.0}
     return compare(
         lab, process, {n: lab.paper(process, "domain", latent, w) for n, w in weights.items()}

@@ -21,6 +21,10 @@ class Matern:
     nu: float = 1.5
     bound: float = math.inf
 
+    @property
+    def name(self):
+        return f"matern-{'x'.join(map(str, self.shape))}-{self.nu}-{self.bound}"
+
     def examples(self, count):
         """To learn from, with their groups."""
         return self.sample(count), None
@@ -59,6 +63,10 @@ class Waveforms:
     """A file's records, in units of their sd. Those of every fifth group are the unseen truth."""
 
     path: Path
+
+    @property
+    def name(self):
+        return self.path.stem
 
     @cached_property
     def records(self):

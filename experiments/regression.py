@@ -19,31 +19,26 @@ from pyro_opflow.domains.kernels import matern
 from pyro_opflow.mcmc.diagnostics import diagnose
 
 REFERENCE_DRAWS = 20_000
-STEPS_PER_SECOND = 20  # Of Algorithm 2, for each second of training, when not at full size.
+WAVEFORMS = 32
 
 
 def posteriors(lab, process, read, y, partition, latent, rate, steps):
-    """Each method's draws, ``(chain, draw, *shape)``."""
-    steps = steps if lab.full else max(int(STEPS_PER_SECOND * lab.seconds), 60)
-    published = opflow.Sampler.algorithm_2(steps, steps // 20, 10, (rate, 0.8 * rate))
+    """Each method's draws, ``(chain, draw, *shape)``. `rate` and `steps` are the authors'."""
+    # The four chains share the steps of the authors' one, whose step is twice its rate.
+    steps = steps if lab.full else steps // 4
+    published = opflow.Sampler.algorithm_2(steps, steps // 10, 10, (2 * rate, 1.6 * rate))
     paper = lab.paper(process, partition, latent)
-    ours = opflow.Sampler(seconds=None if lab.full else 1.5 * lab.seconds)
     methods = {
-        "default": (lab.default(process), ours),
+        "default": (lab.default(process), None),
+        f"{partition}, our sampler": (paper, None),
         f"{partition}, Algorithm 2": (paper, published),
     }
-    if paper.grid.size <= 128:  # This tells the prior's error from the sampler's.
-        methods[f"{partition}, our sampler"] = paper, ours
     x, options = paper.grid.points[read], {"noise": NOISE, **QUIET}
     with warnings.catch_warnings(action="ignore", category=opflow.ConvergenceWarning):
         results = {
             n: opflow.regress(p, x, y, sampler=s, **options) for n, (p, s) in methods.items()
         }
-    draws = {name: torch.tensor(result.posterior["u"].values) for name, result in results.items()}
-    for name in [name for name, chains in draws.items() if not chains.numel()]:
-        print(f"{name}: no draws, as its time ended during warm-up")
-        del draws[name]
-    return draws
+    return {name: torch.tensor(result.posterior["u"].values) for name, result in results.items()}
 
 
 def least_ess(chains):
@@ -90,12 +85,14 @@ def picture(draws, read, y, truth=None):
     return figure
 
 
-def against_the_truth(process, choose, lab, partition="domain", latent=ROUGH, rate=5e-3):
+def against_the_truth(
+    process, choose, lab, partition="domain", latent=ROUGH, rate=5e-3, steps=40_000
+):
     function = process.sample(1).flatten()
     read = choose(len(function))
     y = function[read] + NOISE * torch.randn(len(read))
     truth = process.posterior(read, y, REFERENCE_DRAWS)
-    steps = 40_000 // len(process.shape)
+    steps //= len(process.shape)
     draws = posteriors(lab, process, read, y, partition, latent, rate, steps)
     if process.bound < np.inf:
         draws["a GP with no bounds"] = (
@@ -136,22 +133,44 @@ def likeliest_process(size, read, y):
 
 
 def seismic(lab):
+    """Unseen waveforms, each from a tenth of its values. The picture is of the first."""
     process = Waveforms(lab.waveforms)
-    waveform = process.sample(1)[0]
-    read, hidden = torch.randperm(len(waveform)).tensor_split([len(waveform) // 10])
-    y = waveform[read] + NOISE * torch.randn(len(read))
-    draws = posteriors(lab, process, read, y, "domain", SHORT, 1e-3, 40_000)
-    draws["the likeliest GP"], rows = likeliest_process(len(waveform), read, y), {}
-    for name, chains in draws.items():
-        crps, coverage = score((chains.flatten(0, 1) - waveform)[:, hidden])
-        rows[name] = {"CRPS": crps, "90% intervals cover": coverage, "least ESS": least_ess(chains)}
-    return rows, picture(draws, read, y, waveform)
+    waveforms = process.sample(WAVEFORMS)
+    size = waveforms.shape[1]
+    reads = torch.rand_like(waveforms).argsort(1)[:, : size // 10]
+    ys = waveforms.gather(1, reads) + NOISE * torch.randn(reads.shape)
+    gappy = torch.full_like(waveforms, torch.nan).scatter(1, reads, ys)
+    priors = {"default": lab.default(process), "domain": lab.paper(process, "domain", SHORT)}
+    draws, rows = {}, {}
+    for name, prior in priors.items():
+        with warnings.catch_warnings(action="ignore", category=opflow.ConvergenceWarning):
+            result = opflow.impute(prior, gappy, noise=NOISE, **QUIET)
+        draws[name] = torch.tensor(result.posterior["u"].values).flatten(0, 1)
+    processes = map(partial(likeliest_process, size), reads, ys)
+    draws["the likeliest GP"] = torch.stack([own.flatten(0, 1)[:400] for own in processes], 1)
+    scores = {
+        name: torch.tensor(
+            [score((own[:, n] - waveforms[n])[:, gappy[n].isnan()]) for n in range(WAVEFORMS)]
+        )
+        for name, own in draws.items()
+    }
+    for name, own in scores.items():
+        gap = own[:, 0] - scores["the likeliest GP"][:, 0]
+        rows[name] = {
+            "CRPS": float(own[:, 0].mean()),
+            "less the GP's": float(gap.mean()),
+            "its standard error": float(gap.std() / WAVEFORMS**0.5),
+            "90% intervals cover": float(own[:, 1].mean()),
+            "largest value": float(draws[name].abs().max() / waveforms.abs().max()),
+        }
+    first = {name: own[None, :, 0] for name, own in draws.items()}
+    return rows, picture(first, reads[0], ys[0], waveforms[0])
 
 
 def bias(lab):
     """One sampler and one learned prior, with and without the flow's log-determinant."""
     days = opflow.datasets.solar()[:, 28:72:4]
-    prior = opflow.fit(days, training=opflow.Training(seconds=2 * lab.seconds), **QUIET)
+    prior = opflow.fit(days, **QUIET)
     read, y = torch.tensor([1, 4, 7]), torch.tensor([310.0, 640.0, 420.0])
 
     def model(published):
@@ -160,13 +179,11 @@ def bias(lab):
         if published:
             pyro.factor("determinant", prior.to_white(u)[1])
 
-    paths = prior.sample((1_000_000,)).double()
+    paths = prior.sample((400_000,)).double()
     weights = dist.Normal(paths[:, read], 80.0).log_prob(y).sum(1).softmax(0)
     mean, draws = weights @ paths, {}
     for name, published in ("our target", False), ("the published target", True):
-        result = opflow.sample(
-            model, published, sampler=opflow.Sampler(seconds=lab.seconds), **QUIET
-        )
+        result = opflow.sample(model, published, **QUIET)
         draws[name] = torch.tensor(result.posterior["u"].values)
     sd = (weights @ (paths - mean) ** 2).sqrt()
     truth = paths[torch.multinomial(weights, 4000, replacement=True)][None]

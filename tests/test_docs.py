@@ -86,8 +86,10 @@ def test_every_example_runs(page):
 @pytest.mark.slow
 def test_experiments_write_their_tables_and_figures(monkeypatch, tmp_path):
     small = processes.Matern((8,))
-    monkeypatch.setitem(generation.CASES, "gp", (small, (0.1, 0.5), (0.1, 0.5)))
-    problem = partial(regression.against_the_truth, small, partial(regression.scattered, 2))
+    monkeypatch.setitem(generation.CASES, "gp", (processes.Matern((16,)), {"domain": (0.1, 0.5)}))
+    problem = partial(
+        regression.against_the_truth, small, partial(regression.scattered, 2), steps=240
+    )
     monkeypatch.setitem(EXPERIMENTS, "regression/gp", problem)
     run_experiments(["generation/gp", "resolution/gp", "regression/gp", "--seconds", "0.1"])
     tables = {p.stem: p.read_text() for p in (tmp_path / "results").glob("*.txt")}
