@@ -27,7 +27,7 @@ def main(arguments=None):
     )
     parser.add_argument("names", nargs="*")
     parser.add_argument("--full", action="store_true", help="the paper's sizes: days on a CPU")
-    parser.add_argument("--seconds", type=float, default=600, help="GANO's training on curves")
+    parser.add_argument("--seconds", type=float, default=480, help="GANO's training on curves")
     parser.add_argument("--waveforms", type=Path, help="an .npz whose `values` are (n, time)")
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args(arguments)

@@ -16,7 +16,7 @@ CASES = {
     "gp": (Matern((256,)), {"domain": SHORT}),
     "tgp": (Matern((256,), bound=1.2), {"domain": ROUGH}),
     "grf": (Matern((64, 64)), {"domain": ROUGH}),
-    "tgrf": (Matern((64, 64), bound=2.0), {"domain": ROUGH, "codomain": SMOOTH}),
+    "tgrf": (Matern((64, 64), bound=2.0), {"codomain": SMOOTH}),
     "codomain-gp": (Matern((256,), nu=0.5), {"codomain": ROUGH}),
     "seismic": (None, {"domain": SHORT, "codomain": SHORT}),
 }
@@ -101,7 +101,7 @@ def resolution(case, lab):
 
 
 def ablation(lab):
-    process, latent = lab.sized(CASES["grf"][0]), ROUGH
+    process, latent = lab.sized(CASES["gp"][0]), SHORT
     weights = {"with the term": 1.0, "without": 0.0}
     return compare(
         lab, process, {n: lab.paper(process, "domain", latent, w) for n, w in weights.items()}

@@ -41,7 +41,7 @@ class Lab:
         return replace(process, shape=tuple(n // 2 for n in process.shape))
 
     def budget(self, process):
-        return self.seconds * (1 if len(process.shape) == 1 else 2)
+        return self.seconds * (1 if len(process.shape) == 1 else 1.5)
 
     def default(self, process):
         return self._prior(process, "default", "levels")
@@ -76,7 +76,7 @@ class Lab:
     def _prior(self, process, name, partition):
         if not (path := self._path(process, name)).exists():
             (data, groups), began = self._data(process), time.perf_counter()
-            limit = opflow.Training(seconds=None if self.full else 2 * self.budget(process))
+            limit = opflow.Training(seconds=None if self.full else 2.5 * self.budget(process))
             options = {"groups": groups, "partition": partition, "training": limit, **QUIET}
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fit ended by its time limit")

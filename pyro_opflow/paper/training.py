@@ -31,6 +31,8 @@ SQUEEZE = 10  # Times a constant's training noise, for what is one sd to the flo
 VALUES_PER_BATCH, VALIDATION_BATCHES, MAX_COMPARED = 8192, 8, 2**18
 # Draws from latents with STRESS times their sd must stay within BLOW_UP times the data's reach.
 STRESS, BLOW_UP = 1.2, 3.0
+RANGE_WEIGHT = 1.5  # Nats for each sd by which a drawn value leaves the examples' range.
+HOPELESS = 100.0  # From further out than this, a draw's gradient may overflow.
 
 
 def learn_blocks(
@@ -61,7 +63,8 @@ def learn_blocks(
         wanted = count, batch_size, copies
         values = standard(examples.more(math.prod(wanted))[0]) if examples.more else training
         for rows in torch.randint(len(values), wanted, device=loc.device):
-            yield [noisy(values, rows)]
+            functions = noisy(values, rows)
+            yield [functions, colour(torch.randn_like(functions))]
 
     def loss(weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
         latents, log_det = flow.pull(batch[0])
@@ -78,6 +81,14 @@ def learn_blocks(
     stressed = STRESS * colour(torch.randn(VALIDATION_BATCHES * batch_size, size).to(unseen))
     bound = BLOW_UP * max(training.abs().max(), stressed.abs().max())
 
+    low, high = training.view(len(training), examples.channel_count, -1).aminmax(dim=2)
+    span = low.amin(0)[:, None], high.amax(0)[:, None]
+
+    def training_loss(weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
+        # Couplings between channels could keep to the range only by shrinking every draw.
+        strays = recipe.partition == "domain" and range_term(flow, batch[1], *span)
+        return loss(weight, flow, batch) + RANGE_WEIGHT * strays
+
     def validate(flow: OpFlowTransform) -> float:
         """The held-out likelihood cannot see where the flow sends latents that no example has."""
         return float(loss(0.0, flow, checked)) if flow(stressed).abs().max() <= bound else math.inf
@@ -89,9 +100,9 @@ def learn_blocks(
             ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate, recipe.warm_up / total),
             ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10, 1.0),
         ):
-            training_loss = partial(loss, weight)
+            own = partial(training_loss, weight)
             objective = Objective(
-                name, training_loss, batches, validate, steps, rate, WEIGHT_DECAY, share, Soap
+                name, own, batches, validate, steps, rate, WEIGHT_DECAY, share, Soap
             )
             with trainer.progress.part(share):
                 gains += trainer.minimise(flow, objective)
@@ -120,6 +131,18 @@ def learn_blocks(
 def _log_density(flow: OpFlowTransform, functions: Tensor) -> Tensor:
     white, log_det = copy.deepcopy(flow).double().pull(functions.view(-1, *flow.shape))
     return white_log_prob(white, len(flow.shape)) + log_det
+
+
+def range_term(flow: OpFlowTransform, latents: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """How far the values that `latents` give lie outside each channel's range, on average."""
+
+    def excess(own: Tensor) -> Tensor:
+        values = flow(own).unflatten(1, (len(low), own.shape[1] // len(low)))
+        return (values - values.clamp(low, high)).abs().mean((1, 2))
+
+    with torch.no_grad():  # Few draws stray, and only those need a gradient.
+        found = excess(latents)
+    return excess(latents[(found > 0) & (found < HOPELESS)]).sum() / len(latents)
 
 
 def wasserstein_term(latents: Tensor, colour: Colour) -> Tensor:

@@ -30,7 +30,7 @@ from pyro_opflow.flows.layers import Colour
 from pyro_opflow.paper.blocks import blocks
 from pyro_opflow.paper.partitions import MixChannels
 from pyro_opflow.paper.soap import Soap
-from pyro_opflow.paper.training import wasserstein_term
+from pyro_opflow.paper.training import range_term, wasserstein_term
 
 DATA = 5 + 3 * gp_draws(2000, HOURS.coords[0], 6.0)
 
@@ -74,6 +74,7 @@ def test_a_flow_whose_draws_blow_up_is_never_returned(monkeypatch):
             rare = (x[:, :1].abs().amax(-1, keepdim=True) > 3.5).expand(-1, 1, 12)
             return torch.cat([1e4 * rare * self.log_scale.detach(), self.log_scale + 0 * rare], 1)
 
+    monkeypatch.setattr("pyro_opflow.paper.training.RANGE_WEIGHT", 0.0)
     data = np.random.default_rng(0).uniform(-1, 1, (300, 12))
     recipe = PaperFlow("domain", 2, operator=Wild, lengthscale=0.3, warm_up=50, fine_tuning=0)
     with pytest.warns(UserWarning, match="never improved"):
@@ -199,6 +200,15 @@ def test_the_wasserstein_term_is_the_papers_formula_without_its_bias():
     ours = 12 * wasserstein_term(batch.flatten(1), Colour(latent.factor))
     torch.testing.assert_close(ours, plain)
     torch.testing.assert_close(*(torch.autograd.grad(term, batch)[0] for term in (ours, plain)))
+
+
+def test_the_range_term_is_the_mean_excess_over_each_channels_range():
+    layer = parts.ActNorm(2)
+    latents = torch.tensor([[0.0, 1.5, -3, 0], [0, 0, 1.5, 0], [torch.inf, 0, 0, 0]])
+    high = torch.tensor([[1.0], [2.0]])
+    term = range_term(opflow.OpFlowTransform([4], [layer]), latents, -high, high)
+    assert term.item() == pytest.approx((0.5 + 1) / 12)
+    assert (12 * torch.autograd.grad(term, layer.shift)[0]).flatten().tolist() == [1, -1]
 
 
 def test_f2id_is_the_closed_form(gp):
