@@ -22,12 +22,16 @@ def matern(points: Tensor, lengthscale: Tensor, nu: float, others: Tensor | None
     ``(..., axis)``. An infinite `nu` gives the squared exponential.
     """
     others = points if others is None else others
-    offsets = (points[..., None, :] - others[..., None, :, :]).square()
-    squared = torch.einsum("...ija,...a->...ij", offsets, lengthscale.to(points) ** -2)
+    lengthscale = lengthscale.to(points).expand(*lengthscale.shape[:-1], points.shape[-1])
+    rates = (-1 / 2 if nu == math.inf else 2 * nu) / lengthscale.square()
+    squared = points.new_full((), 1e-300)  # The root has no gradient at zero.
+    # One axis at a time, as torch is slow on a short last dimension.
+    for rate, own, other in zip(*(x.unbind(-1) for x in (rates, points, others)), strict=True):
+        offsets = own[..., None] - other[..., None, :]
+        squared = torch.addcmul(squared, rate[..., None, None], offsets.square())
     if nu == math.inf:
-        return torch.exp(-squared / 2)
-    # The root has no gradient at zero.
-    r = (2 * nu * squared).clamp(min=1e-300).sqrt()
+        return squared.exp()
+    r = squared.sqrt()
     polynomial = 1 if nu == 0.5 else 1 + r if nu == 1.5 else 1 + r + r**2 / 3
     return polynomial * torch.exp(-r)
 

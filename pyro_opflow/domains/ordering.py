@@ -108,7 +108,7 @@ def _interlaced(shape: tuple[int, ...], lengthscale: Tensor | float) -> Tensor:
 
     An axis whose points are closer, in units of `lengthscale`, is refined later.
     """
-    index = torch.stack(torch.unravel_index(torch.arange(math.prod(shape), device="cpu"), shape))
+    index = torch.from_numpy(np.indices(shape)).flatten(1)
     density = (torch.tensor(shape, device="cpu") - 1) * torch.as_tensor(lengthscale).cpu()
     delays = (density.max() / density).log2().round().long().tolist()
     bits = [

@@ -46,5 +46,5 @@ class PairedOpFlow(OpFlow):
         pair = torch.stack(pair, -self.grid.ndim - 1).to(self.device, self.dtype)
         return self._density(*self.flow.pull(pair))
 
-    def log_prob_at(self, white: Tensor) -> Tensor:
+    def log_prob_at(self, white: Tensor, packed: Tensor | None = None) -> Tensor:
         return self._density(white, self.flow.pull(self.flow.push(white))[1])

@@ -168,7 +168,7 @@ class LogDensity(LogJoint):
 
     def prior_terms(self, msg: Any, site: Any) -> list[Tensor]:
         if isinstance(site, FunctionSite):
-            return [site.prior.log_prob_at(self.white[msg["name"]])]
+            return [site.prior.log_prob_at(self.white[msg["name"]], self.free[msg["name"]])]
         value = msg["value"]
         return [score(site.prior, value) if site.is_exact else self.log_prob(msg, value)]
 

@@ -127,13 +127,17 @@ class FunctionPrior:
         has_gaps = self.flatten(value).isnan().any(-1)
         return density.where(self.support.check(value) | has_gaps, -torch.inf)  # type: ignore[attr-defined]
 
-    def log_prob_at(self, white: Tensor) -> Tensor:
-        """The log density of ``from_white(white)``, without the rounding of the inverse map."""
-        return self._density(white, self.pull(self.push(white))[1])
+    def log_prob_at(self, white: Tensor, packed: Tensor | None = None) -> Tensor:
+        """The log density of ``from_white(white)``, without the rounding of the inverse map.
+
+        :param packed: ``push(white)``, if it is at hand.
+        """
+        return self._density(white, self.pull(self.push(white) if packed is None else packed)[1])
 
     def _density(self, white: Tensor, log_det: Tensor) -> Tensor:
         density = log_det + white_log_prob(white, len(self.white_shape))
-        return density.expand(torch.broadcast_shapes(density.shape, self.batch_shape))
+        # torch's own broadcast_shapes imports sympy, which takes seconds.
+        return density.expand(np.broadcast_shapes(density.shape, self.batch_shape))
 
     def at(self, u: Any, x: Any, index: Any = None) -> Tensor:
         """`u` interpolated linearly at the points `x`; differentiable in both.

@@ -180,7 +180,7 @@ class MaternGP(FunctionPrior, TorchDistribution):  # type: ignore[misc]
     def detail(self) -> Detail:  # type: ignore[override]
         lengthscale = self._embedded(self.lengthscale / self.grid.extent.to(self.lengthscale))
         kernels = [Kernel(lengthscale, self.nu, torch.zeros(()))] * self.channel_count
-        scale = self.scale.expand(torch.broadcast_shapes(self.scale.shape, self.event_shape))
+        scale = self.scale.expand(np.broadcast_shapes(self.scale.shape, self.event_shape))
         batch = scale.shape[: -len(self.event_shape)]
         scale = self.pack(scale).reshape(*batch, len(kernels), -1).double()
         return Detail(self.grid, kernels, scale, scale.square().mean(-1).sqrt())

@@ -18,6 +18,7 @@ from pyro_opflow.data import stream
 from pyro_opflow.data.source import Source
 from pyro_opflow.training import levels, loop
 from pyro_opflow.training.prepare import prepare
+from pyro_opflow.training.progress import Progress
 
 DATA = regimes(400)[:, 3:6]
 SCRIPT = """
@@ -100,6 +101,21 @@ def test_a_checkpoint_of_format_version_1_is_refused_by_name_and_left_as_it_is(t
     with pytest.raises(ValueError, match="checkpoint of format version 1"):
         opflow.fit(DATA, training=Training(checkpoint=path))
     assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("partition", ["levels", SMALL])
+def test_the_progress_bar_rises_through_the_whole_fit(monkeypatch, capsys, partition):
+    shares, reach = [], Progress.reach
+
+    def noted(own, share):
+        shares.append(own.start + share * own.width)
+        reach(own, share)
+
+    monkeypatch.setattr(Progress, "reach", noted)
+    monkeypatch.setattr(levels, "MAX_STEPS", 25)
+    opflow.fit(DATA, partition=partition, seed=0)
+    assert np.diff([0, *shares]).min() > -1e-9 and np.diff([0, *shares, 1]).max() < 0.5
+    assert shares[-1] <= 1 + 1e-9 and "100%" in capsys.readouterr().err
 
 
 def test_an_interrupt_returns_the_best_prior_so_far(monkeypatch):
