@@ -17,6 +17,7 @@ from pyro.infer import MCMC, NUTS, Predictive
 from timing import QUIET, least_ess, main, solar_prior, stopwatch
 
 import pyro_opflow as opflow
+from pyro_opflow import parts
 
 
 def rate(label, run):
@@ -83,7 +84,8 @@ def learned():
 def learning():
     """The paper's 30,000 curves of 128 points. A step of its recipe is timed, and multiplied."""
     draws = opflow.MaternGP(opflow.Grid(128), 0.5, 1.5).sample((100_000,))
-    untrained = opflow.PaperFlow("domain", 14, 64, 32, warm_up=0, fine_tuning=0)
+    published = partial(parts.FourierOperator, axes=1, width=64, modes=32)
+    untrained = opflow.PaperFlow("domain", 14, operator=published, warm_up=0, fine_tuning=0)
     paper = opflow.fit(draws[:50], partition=untrained, **QUIET)
     optimiser = torch.optim.Adam(paper.transform.requires_grad_().parameters())
 

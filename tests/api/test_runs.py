@@ -203,6 +203,17 @@ def test_a_result_of_version_1_opens_whole_but_is_not_resumed():
     np.testing.assert_array_equal(ax.containers[0][0].get_data(), [[0, 1], [1, -1]])
 
 
+def test_a_result_of_version_2_opens_whole_and_is_resumed():
+    old = az.from_netcdf(SAVED / "version_2_result.nc")
+    prior, sampler = opflow.MaternGP(opflow.Grid(3), 0.5, 1.5), Sampler(resume=old, ess=8000)
+    new = opflow.regress(prior, [0.0, 1.0], [1.0, -1.0], noise=0.1, sampler=sampler, **QUIET)
+    assert new.posterior.sizes["draw"] > old.posterior.sizes["draw"]
+    covariance = matern([0, 0.5, 1], 0.5)
+    truth = gaussian_posterior(covariance, np.eye(3)[::2], [1, -1], 0.01 * np.eye(2))
+    for result in old, new:
+        assert_posterior(result.posterior["u"], *truth)
+
+
 @pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt])
 def test_a_failure_while_the_result_is_built_keeps_the_draws(fault):
     class Fragile(dist.Normal):

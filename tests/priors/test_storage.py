@@ -112,6 +112,22 @@ def test_a_version_1_prior_keeps_its_clock_its_channels_and_its_limits(tmp_path)
         assert prior.channels == ("rain", "heat") and prior.limits.tolist() == [[0, 30]] * 2
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["levels", "rain", "bounded", "series", "log", "stations", "sea", "domain", "codomain"],
+)
+def test_a_prior_of_format_version_2_opens_whole(name):
+    prior = opflow.load(SAVED / f"version_2_{name}.prior")
+    assert prior.report.trained_on and set(prior.noise) == {0.05 if name == "levels" else 0}
+    if name == "series":
+        known = {"heat": [0.5, -1.0], "day": ["2020-03-01", "2020-03-02"], "kind": ["a", "b"]}
+        prior = prior.series(2, known | {"curve": np.ones((2, 4))})
+    white = torch.arange(prior.white_shape.numel()).sin().view(prior.white_shape)
+    with np.load(SAVED / "version_2_values.npz") as expected:
+        np.testing.assert_allclose(prior.from_white(white), expected[name], atol=1e-4)
+        np.testing.assert_allclose(prior.log_prob_at(white), expected[f"{name}_density"], atol=0.01)
+
+
 def test_a_file_outlives_the_names_of_classes(learned, saved):
     for module in learned.flow.modules():
         if hasattr(module, "tag"):
