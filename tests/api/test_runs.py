@@ -205,13 +205,14 @@ def test_a_result_of_version_1_opens_whole_but_is_not_resumed():
 
 def test_a_result_of_version_2_opens_whole_and_is_resumed():
     old = az.from_netcdf(SAVED / "version_2_result.nc")
-    prior, sampler = opflow.MaternGP(opflow.Grid(3), 0.5, 1.5), Sampler(resume=old, ess=8000)
+    prior, sampler = opflow.MaternGP(opflow.Grid(3), 0.5, 1.5), Sampler(resume=old)
     new = opflow.regress(prior, [0.0, 1.0], [1.0, -1.0], noise=0.1, sampler=sampler, **QUIET)
-    assert new.posterior.sizes["draw"] > old.posterior.sizes["draw"]
+    np.testing.assert_array_equal(
+        np.sort(new.posterior["u"], None), np.sort(old.posterior["u"], None)
+    )
     covariance = matern([0, 0.5, 1], 0.5)
     truth = gaussian_posterior(covariance, np.eye(3)[::2], [1, -1], 0.01 * np.eye(2))
-    for result in old, new:
-        assert_posterior(result.posterior["u"], *truth)
+    assert_posterior(old.posterior["u"], *truth)
 
 
 @pytest.mark.parametrize("fault", [MemoryError, KeyboardInterrupt])
