@@ -27,7 +27,12 @@ def main(arguments=None):
     )
     parser.add_argument("names", nargs="*")
     parser.add_argument("--full", action="store_true", help="the paper's sizes: days on a CPU")
-    parser.add_argument("--seconds", type=float, default=480, help="GANO's training on curves")
+    parser.add_argument(
+        "--seconds",
+        type=float,
+        default=480,
+        help="for GANO or impute; a flow may take 2.5 times it",
+    )
     parser.add_argument("--waveforms", type=Path, help="an .npz whose `values` are (n, time)")
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args(arguments)
@@ -39,7 +44,8 @@ def main(arguments=None):
         chosen += matches or parser.error(f"no experiment is named {wanted}")
     if any("seismic" in name for name in chosen) and not options.waveforms:
         parser.error("the seismic experiments need --waveforms")
-    lab = Lab(options.out / "models", options.full, options.seconds, options.waveforms)
+    size = "full" if options.full else f"{options.seconds:g}s"
+    lab = Lab(options.out / "models" / size, options.full, options.seconds, options.waveforms)
     for name in chosen:
         pyro.set_rng_seed(0)
         began, stem = time.perf_counter(), options.out / name.replace("/", "_")

@@ -13,6 +13,7 @@ from experiments.processes import Matern
 from pyro_opflow.seeding import seeded
 
 QUIET = {"seed": 0, "progress": False}
+DAY = 86_400  # GANO's seconds at full size.
 # The authors' settings, by partition and grid: width, modes, blocks, batch and steps.
 PUBLISHED = {
     ("domain", "short"): (64, 32, 14, 512, 2320, 580),
@@ -67,7 +68,8 @@ class Lab:
         with seeded(0):
             model, path = Gano(process.shape, width), self._path(process, "gano")
             if not path.exists():
-                steps = model.train(self._data(process)[0], batch, self.budget(process))
+                seconds = DAY if self.full else self.budget(process)
+                steps = model.train(self._data(process)[0], batch, seconds)
                 print(f"{path.name}: {steps} steps of the generator", flush=True)
                 torch.save(model.generator.state_dict(), path)
         model.generator.load_state_dict(torch.load(path, weights_only=True))
@@ -91,4 +93,4 @@ class Lab:
 
     def _path(self, process, name):
         self.folder.mkdir(parents=True, exist_ok=True)
-        return self.folder / f"{process.name}-{name}{'-full' * self.full}"
+        return self.folder / f"{process.name}-{name}"

@@ -141,11 +141,12 @@ def seismic(lab):
     ys = waveforms.gather(1, reads) + NOISE * torch.randn(reads.shape)
     gappy = torch.full_like(waveforms, torch.nan).scatter(1, reads, ys)
     priors = {"default": lab.default(process), "domain": lab.paper(process, "domain", SHORT)}
-    draws, rows = {}, {}
+    draws, rows, converged = {}, {}, {}
     for name, prior in priors.items():
         with warnings.catch_warnings(action="ignore", category=opflow.ConvergenceWarning):
-            result = opflow.impute(prior, gappy, noise=NOISE, **QUIET)
+            result = opflow.impute(prior, gappy, noise=NOISE, seconds=lab.seconds, **QUIET)
         draws[name] = torch.tensor(result.posterior["u"].values).flatten(0, 1)
+        converged[name] = float(result.sample_stats["converged"].mean())
     processes = map(partial(likeliest_process, size), reads, ys)
     draws["the likeliest GP"] = torch.stack([own.flatten(0, 1)[:400] for own in processes], 1)
     scores = {
@@ -161,6 +162,7 @@ def seismic(lab):
             "less the GP's": float(gap.mean()),
             "its standard error": float(gap.std() / WAVEFORMS**0.5),
             "90% intervals cover": float(own[:, 1].mean()),
+            "converged": converged.get(name, 1.0),
             "largest value": float(draws[name].abs().max() / waveforms.abs().max()),
         }
     first = {name: own[None, :, 0] for name, own in draws.items()}

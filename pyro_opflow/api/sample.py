@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from torch import Tensor
+
 from pyro_opflow.api.results import Groups, container, groups_of, resume
 from pyro_opflow.mcmc.settings import Sampler
 from pyro_opflow.ppl.sampling import Sampling
@@ -46,7 +48,13 @@ def bind(
                 f"the model's argument {name!r} clashes with the sampler's: rename it, or bind it "
                 f"first with functools.partial(model, {name}=...)"
             )
-    return partial(model, *args, **kwargs)
+    # Autograd cannot use a tensor that was made in inference mode.
+    args = tuple(map(_ordinary, args))
+    return partial(model, *args, **{name: _ordinary(value) for name, value in kwargs.items()})
+
+
+def _ordinary(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
 
 
 def checked(sampler: Any) -> Sampler:

@@ -19,6 +19,7 @@ from pyro_opflow.domains.interpolation import Stencil, nearest, scattered
 from pyro_opflow.domains.sizes import check_size
 
 SAME = 2**-22  # Of the extent: points that are closer are one.
+MISSPELT_NUMBER = r"-?\d+[.,]\d+\D*"  # Such as 1,5 or 52.5N: a coordinate, which is refused.
 ID = re.compile(
     r"(.*[\W_])?id|code|(station|stn|site|sensor)[\W_]?(id|code|no|number)?", re.IGNORECASE
 )
@@ -146,7 +147,9 @@ def _labelled(table: pd.DataFrame) -> pd.DataFrame:
     texts = [
         name
         for name, own in table.items()
-        if own.notna().any() and pd.to_numeric(own, errors="coerce").isna().all()
+        if own.notna().any()
+        and pd.to_numeric(own, errors="coerce").isna().all()
+        and not own.astype(str).str.fullmatch(MISSPELT_NUMBER).all()
     ]
     if not (others := list(dict.fromkeys(ids + texts))) or len(others) == table.shape[1]:
         return table

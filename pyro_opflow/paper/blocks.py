@@ -1,7 +1,9 @@
 """The paper's two architectures: a latent process, and the blocks that lead from it to data."""
 
+from collections.abc import Iterator
 from functools import partial
 
+import torch
 from torch import nn
 
 from pyro_opflow.domains.kernels import Kernel
@@ -25,10 +27,9 @@ def latent_for(examples: Examples, recipe: PaperFlow | None, paired: bool) -> Ma
     """The latent process. The default flow whitens it at once, so there it does not matter."""
     grid, lengthscale, nu = examples.grid, examples.grid.extent.new_tensor(0.1), 0.5
     if recipe and None in (recipe.lengthscale, recipe.nu):
-        noise = (examples.noise * examples.scale)[: grid.size].max()
-        kernel = Kernel.fit(examples.values[:, : grid.size], grid.unit_points, noise)
-        lengthscale = kernel.lengthscale
-        nu = min(kernel.nu, 1.5) if recipe.partition == "codomain" else nu
+        kernels = list(_kernels(examples))
+        lengthscale = torch.stack([own.lengthscale for own in kernels]).log().mean(0).exp()
+        nu = min(1.5, *(own.nu for own in kernels)) if recipe.partition == "codomain" else nu
     return latent_on(
         grid,
         (((recipe and recipe.lengthscale) or lengthscale) * grid.extent).tolist(),
@@ -37,6 +38,16 @@ def latent_for(examples: Examples, recipe: PaperFlow | None, paired: bool) -> Ma
         dtype=examples.dtype,
         device=examples.values.device,
     )
+
+
+def _kernels(examples: Examples) -> Iterator[Kernel]:
+    """The likeliest for each channel, but for any that varies nowhere."""
+    parts = examples.values, examples.noise * examples.scale, examples.atoms.varies
+    for values, noise, varies in zip(
+        *(p.split(examples.grid.size, -1) for p in parts), strict=True
+    ):
+        if varies.any() or not examples.atoms.varies.any():
+            yield Kernel.fit(values, examples.grid.unit_points, noise.max())
 
 
 def blocks(recipe: PaperFlow, latent: MaternGP) -> list[Layer]:

@@ -28,7 +28,8 @@ class Soap(torch.optim.Optimizer):
                 alike[weight.shape].append(weight)
         for weights in alike.values():
             gradients = torch.stack([torch.atleast_1d(weight.grad) for weight in weights])
-            directions = _direction(self.state[weights[0]], gradients)
+            # A batch that overflowed must not spoil the bases.
+            directions = _direction(self.state[weights[0]], gradients.nan_to_num(0, 0, 0))
             for weight, direction in zip(weights, directions, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
                 weight.sub_(direction.view_as(weight), alpha=group["lr"])

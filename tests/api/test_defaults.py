@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pyro
+import pyro.distributions as dist
 import pytest
 import torch
 from examples import HOURS, NOISE, QUIET, X, Y, gp_draws
@@ -72,6 +73,22 @@ def test_inference_mode_changes_nothing(untrained, light, tmp_path):
     for prior in priors:
         u = prior.sample().requires_grad_()
         assert torch.autograd.grad(prior.log_prob(u), u)[0].isfinite().all()
+
+
+def test_a_models_arguments_may_be_made_in_inference_mode():
+    def line(x):
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(slope * x, 1.0), obs=torch.tensor(5.0))
+
+    with torch.inference_mode():
+        found = opflow.find_map(line, torch.tensor(2.0), **QUIET)
+    assert float(found["slope"]) == pytest.approx(2, abs=1e-3)
+
+
+@pytest.mark.parametrize("texts", [["1,5", "2,5"], ["52.5N", "48.9N"]])
+def test_a_coordinate_that_is_written_as_text_is_not_taken_for_labels(texts):
+    with pytest.raises((ValueError, TypeError), match=texts[0]):
+        opflow.Points(pd.DataFrame({"x": [0, 1], "y": texts}))
 
 
 @pytest.mark.parametrize("kind", [AutoNormal, AutoDelta])

@@ -83,6 +83,19 @@ def test_a_flow_whose_draws_blow_up_is_never_returned(monkeypatch):
     assert opflow.fit(data, HOURS, partition=recipe, **QUIET).sample((5000,)).abs().max() > 50
 
 
+def test_a_rate_that_overflows_ends_with_advice():
+    recipe = PaperFlow("codomain", 2, 4, 2, rate=100.0, warm_up=25, fine_tuning=0)
+    with pytest.warns(UserWarning, match="try a lower"):
+        assert opflow.fit(DATA[:60], HOURS, partition=recipe, **QUIET).sample().isfinite().all()
+
+
+def test_a_constant_channel_has_no_say_in_the_latent():
+    recipe = PaperFlow("domain", 2, 4, 2, warm_up=0, fine_tuning=0)
+    data = np.stack([np.ones((200, 12)), DATA[:200]], 1)
+    latent = opflow.fit(data, HOURS, partition=recipe, **QUIET).base_dist
+    assert float(latent.lengthscale) == pytest.approx(6, rel=0.2)
+
+
 def test_soap_solves_an_ill_conditioned_problem_and_resumes():
     rotations = torch.linalg.qr(torch.randn(2, 6, 6)).Q
     left, right = rotations * torch.logspace(0, -1, 6) @ rotations.mT
