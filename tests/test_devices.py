@@ -30,7 +30,10 @@ from pyro_opflow.flows.coupling import Coupling
 from pyro_opflow.flows.warp import Warp
 from pyro_opflow.ppl.program import Program
 
-pytestmark = pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning"),
+]
 Brief = partial(opflow.Sampler, chains=2, walkers=8, steps=4)
 BRIEF = {"sampler": Brief(), **QUIET}
 COARSE = opflow.Grid((4,), [(0, 11)])  # Few points make few layers.

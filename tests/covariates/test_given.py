@@ -178,6 +178,7 @@ def test_useless_covariates_cost_little(untrained):
     assert rms(given.from_white(torch.zeros(12))) < 0.14 and not prior.report.mattered
 
 
+@pytest.mark.slow
 def test_a_covariate_on_the_grid_acts_where_it_lies(untrained, monkeypatch):
     monkeypatch.setattr(responding, "MAX_STEPS", 400)
     wind = gp_draws(900, AXIS, 1.0, seed=3)

@@ -23,6 +23,7 @@ def test_nuts_mixes_on_the_whitened_model(gp):
     assert_posterior(u.reshape(1, 300, 12), *exact())
 
 
+@pytest.mark.slow
 def test_svi_finds_the_posterior_of_the_whitened_model(gp):
     model = opflow.whiten(readings_model)
     guide = autoguide.AutoMultivariateNormal(model, init_scale=0.5)

@@ -119,6 +119,7 @@ def test_an_unknown_noise_that_few_readings_leave_free_to_vanish(gp):
     assert_quantiles(posterior["u"][..., 5], lambda level: np.interp(level, cdf, points))
 
 
+@pytest.mark.slow
 def test_an_unknown_noise_under_a_learned_prior(learned):
     read, y = [2, 8], torch.tensor([0.9, 1.0])
     u, logs = learned.sample((400_000,)), torch.linspace(-9, 2.5, 47)
@@ -132,6 +133,7 @@ def test_an_unknown_noise_under_a_learned_prior(learned):
     assert_posterior(posterior["u"], *weighted(u, fits.logsumexp(1)), slack=0.05)
 
 
+@pytest.mark.slow
 def test_a_hard_constraint_that_the_prior_meets_once_in_five_thousand_draws():
     def model():
         x = pyro.sample("x", dist.Normal(torch.zeros(7), 1.0).to_event(1))

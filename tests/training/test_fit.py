@@ -141,6 +141,7 @@ def test_a_constant_channel_beside_rain_has_a_density(brief):
     assert (prior.sample((100,))[:, 2] - 7).abs().max() < 0.05
 
 
+@pytest.mark.slow
 def test_thirty_examples_do_as_well_as_a_gaussian_process():
     prior, unseen = (
         opflow.fit(gp_draws(30, AXIS, 4.0), HOURS, **QUIET),

@@ -73,6 +73,7 @@ def test_functions_on_their_own_points_give_the_process():
     assert lost_nats(opflow.fit(pairs, HOURS, **QUIET)) < 0.5
 
 
+@pytest.mark.slow
 def test_the_flow_still_learns_regimes_through_gaps(monkeypatch):
     monkeypatch.setattr(levels, "MAX_STEPS", 100)
     prior, unseen = opflow.fit(with_gaps(regimes(1500), 0.1), HOURS, **QUIET), regimes(2000, 10)

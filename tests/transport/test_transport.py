@@ -65,6 +65,7 @@ def test_a_map_follows_a_latent_noise_and_gain(learned):
         assert_posterior(draws[name], *weighted(values, log_weights), slack=0.04)
 
 
+@pytest.mark.slow
 def test_no_map_hides_a_mode_of_the_likelihood(light):
     def model():
         pyro.sample("y", dist.Normal(pyro.sample("u", light)[5] ** 2, 0.05), obs=torch.tensor(1.0))
@@ -74,6 +75,7 @@ def test_no_map_hides_a_mode_of_the_likelihood(light):
     assert_posterior(posterior_of(model)["u"], *truth, slack=0.04)
 
 
+@pytest.mark.slow
 def test_a_steered_run_resumes_in_its_own_coordinates(learned):
     def model():
         readings_model(learned, y=Y + pyro.sample("bias", dist.Normal(0.0, 0.2)))
