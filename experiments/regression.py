@@ -185,7 +185,8 @@ def bias(lab):
     weights = dist.Normal(paths[:, read], 80.0).log_prob(y).sum(1).softmax(0)
     mean, draws = weights @ paths, {}
     for name, published in ("our target", False), ("the published target", True):
-        result = opflow.sample(model, published, **QUIET)
+        limit = opflow.Sampler(seconds=lab.seconds / 6)
+        result = opflow.sample(model, published, sampler=limit, **QUIET)
         draws[name] = torch.tensor(result.posterior["u"].values)
     sd = (weights @ (paths - mean) ** 2).sqrt()
     truth = paths[torch.multinomial(weights, 4000, replacement=True)][None]
