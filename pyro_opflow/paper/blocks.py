@@ -41,7 +41,7 @@ def latent_for(examples: Examples, recipe: PaperFlow | None, paired: bool) -> Ma
 
 
 def _kernels(examples: Examples) -> Iterator[Kernel]:
-    """The likeliest for each channel, but for any that varies nowhere."""
+    """The likeliest kernel of each channel. Constant channels are skipped, unless all are."""
     parts = examples.values, examples.noise * examples.scale, examples.atoms.varies
     for values, noise, varies in zip(
         *(p.split(examples.grid.size, -1) for p in parts), strict=True
