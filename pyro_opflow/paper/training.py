@@ -39,70 +39,17 @@ def learn_blocks(
     examples: Examples, latent: MaternGP, recipe: PaperFlow, trainer: Trainer
 ) -> tuple[OpFlowTransform, FitReport]:
     """The map from `latent` to data. If it has twice the data's channels, they make pairs."""
-    size = latent.event_shape.numel()
-    copies, colour = size // examples.size, Colour(latent.factor)
-    batch_size = recipe.batch or min(max(VALUES_PER_BATCH // size, 8), 32)
-    # Data in these units are what the first batch would set the outermost actnorm to.
-    by_channel = examples.values.unflatten(1, (examples.channel_count, -1))
-    loc = by_channel.mean((0, 2), dtype=torch.float64).repeat_interleave(examples.grid.size)
-    mean = examples.values.mean(0, dtype=torch.float64)
-    scale = (mean - loc).square().view(examples.channel_count, -1).mean(1)
-    scale = (scale.repeat_interleave(examples.grid.size) + examples.scale.square()).sqrt()
-    # At a constant, the way back to the data's units squeezes whatever the flow makes.
-    squeeze = (SQUEEZE * examples.noise).clamp(max=1).where(~examples.atoms.varies, 1)
-    loc, scale = mean.lerp(loc, squeeze), scale * squeeze
-
-    def standard(values: Tensor) -> Tensor:
-        return ((values - loc) / scale).to(examples.dtype)
-
-    def noisy(values: Tensor, rows: Tensor) -> Tensor:
-        functions = values[rows].view(-1, size)
-        return functions + recipe.noise * colour(torch.randn_like(functions))
-
-    def batches(count: int) -> Iterator[Batch]:
-        wanted = count, batch_size, copies
-        values = standard(examples.more(math.prod(wanted))[0]) if examples.more else training
-        for rows in torch.randint(len(values), wanted, device=loc.device):
-            functions = noisy(values, rows)
-            yield [functions, colour(torch.randn_like(functions))]
-
-    def loss(weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
-        latents, log_det = flow.pull(batch[0])
-        white, whitening = colour.inverse(latents)
-        total = -(white_log_prob(white) + whitening + log_det).mean()
-        return (total + (weight and weight * wasserstein_term(latents, colour))) / size
-
-    held_out, training = (
-        standard(examples.values[rows]) for rows in (examples.held_out, ~examples.held_out)
-    )
-    count = min(len(held_out), max(MAX_COMPARED // examples.size, 32)) // copies * copies
-    unseen = noisy(held_out, torch.randperm(len(held_out), device=loc.device)[:count])
-    checked = [unseen[: VALIDATION_BATCHES * batch_size]]
-    stressed = STRESS * colour(torch.randn(VALIDATION_BATCHES * batch_size, size).to(unseen))
-    bound = BLOW_UP * max(training.abs().max(), stressed.abs().max())
-
-    low, high = training.view(len(training), examples.channel_count, -1).aminmax(dim=2)
-    span = low.amin(0)[:, None], high.amax(0)[:, None]
-
-    def training_loss(weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
-        # Couplings between channels could keep to the range only by shrinking every draw.
-        strays = recipe.partition == "domain" and range_term(flow, batch[1], *span)
-        return loss(weight, flow, batch) + RANGE_WEIGHT * strays
-
-    def validate(flow: OpFlowTransform) -> float:
-        """The held-out likelihood cannot see where the flow sends latents that no example has."""
-        return float(loss(0.0, flow, checked)) if flow(stressed).abs().max() <= bound else math.inf
-
-    flow = OpFlowTransform([size], blocks(recipe, latent)).to(unseen)
+    task = _Task(examples, latent, recipe)
+    flow = OpFlowTransform([task.size], blocks(recipe, latent)).to(task.unseen)
     gains, total = 0, max(recipe.warm_up + recipe.fine_tuning, 1)
     with trainer.interruptible():
         for name, weight, steps, rate, share in (
             ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate, recipe.warm_up / total),
             ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10, 1.0),
         ):
-            own = partial(training_loss, weight)
+            loss = partial(task.penalised_loss, weight)
             objective = Objective(
-                name, own, batches, validate, steps, rate, WEIGHT_DECAY, share, Soap
+                name, loss, task.batches, task.validate, steps, rate, WEIGHT_DECAY, share, Soap
             )
             with trainer.progress.part(share):
                 gains += trainer.minimise(flow, objective)
@@ -111,21 +58,96 @@ def learn_blocks(
         warnings.warn(
             "training never improved the flow: try a lower PaperFlow(rate=...)", stacklevel=4
         )
-    to_data: list[Layer] = [Rescale(loc.repeat(copies), scale.repeat(copies))]
-    for layer in cast(list[Limited], examples.output):
-        to_data.append(type(layer)(layer.limits, layer.softness.repeat(copies)))
-    flow = OpFlowTransform(latent.event_shape, [*flow.parts["layers"], *to_data])
-    # The Gaussian that the flow is compared with learns from the same noise.
-    values = standard(examples.values)
-    values = loc + scale * (values + recipe.noise * colour(torch.randn_like(values)))
-    noise = (examples.noise * squeeze).clamp(max=MIN_NOISE)
-    gaussian = Standard(replace(examples, values=values, noise=noise)).gaussian()
-    with torch.no_grad():
-        functions = copy.deepcopy(nn.Sequential(*to_data)).double()(unseen.double())
-        ours, theirs = (
-            _log_density(own, functions) for own in (flow.colouring(latent.factor), gaussian)
+    flow = OpFlowTransform(latent.event_shape, [*flow.parts["layers"], *task.to_data()])
+    return flow, task.report(flow.colouring(latent.factor))
+
+
+class _Task:
+    """The examples in the flow's own units, and the losses on them.
+
+    :ivar copies: How many examples make one function of the flow: 2 for pairs, and else 1.
+    """
+
+    def __init__(self, examples: Examples, latent: MaternGP, recipe: PaperFlow) -> None:
+        self.examples, self.recipe, self.colour = examples, recipe, Colour(latent.factor)
+        self.size = size = latent.event_shape.numel()
+        self.copies = copies = size // examples.size
+        self.batch_size = recipe.batch or min(max(VALUES_PER_BATCH // size, 8), 32)
+        self.loc, self.scale, self.squeeze = _units(examples)
+        held_out, self.training = (
+            self.standard(examples.values[rows]) for rows in (examples.held_out, ~examples.held_out)
         )
-    return flow, report_of(examples, ours / copies, theirs)
+        count = min(len(held_out), max(MAX_COMPARED // examples.size, 32)) // copies * copies
+        chosen = torch.randperm(len(held_out), device=held_out.device)[:count]
+        self.unseen = self.noisy(held_out[chosen].view(-1, size))
+        white = torch.randn(VALIDATION_BATCHES * self.batch_size, size).to(held_out)
+        self.stressed = STRESS * self.colour(white)
+        self.bound = BLOW_UP * max(self.training.abs().max(), self.stressed.abs().max())
+        low, high = self.training.unflatten(1, (examples.channel_count, -1)).aminmax(dim=2)
+        self.span = low.amin(0)[:, None], high.amax(0)[:, None]
+
+    def standard(self, values: Tensor) -> Tensor:
+        return ((values - self.loc) / self.scale).to(self.examples.dtype)
+
+    def to_data(self) -> list[Layer]:
+        """The layers that lead back to the data's units and limits."""
+        copies, limited = self.copies, cast(list[Limited], self.examples.output)
+        return [
+            Rescale(self.loc.repeat(copies), self.scale.repeat(copies)),
+            *(type(layer)(layer.limits, layer.softness.repeat(copies)) for layer in limited),
+        ]
+
+    def noisy(self, functions: Tensor) -> Tensor:
+        return functions + self.recipe.noise * self.colour(torch.randn_like(functions))
+
+    def batches(self, count: int) -> Iterator[Batch]:
+        """Noisy examples, and as many latent draws."""
+        wanted, more = (count, self.batch_size, self.copies), self.examples.more
+        values = self.standard(more(math.prod(wanted))[0]) if more else self.training
+        for rows in torch.randint(len(values), wanted, device=values.device):
+            functions = self.noisy(values[rows].view(-1, self.size))
+            yield [functions, self.colour(torch.randn_like(functions))]
+
+    def loss(self, weight: float, flow: OpFlowTransform, functions: Tensor) -> Tensor:
+        """In nats per value, with the Wasserstein term at this `weight`."""
+        latents, log_det = flow.pull(functions)
+        white, whitening = self.colour.inverse(latents)
+        total = -(white_log_prob(white) + whitening + log_det).mean()
+        return (total + (weight and weight * wasserstein_term(latents, self.colour))) / self.size
+
+    def penalised_loss(self, weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
+        # Couplings between channels could keep to the range only by shrinking every draw.
+        strays = self.recipe.partition == "domain" and range_term(flow, batch[1], *self.span)
+        return self.loss(weight, flow, batch[0]) + RANGE_WEIGHT * strays
+
+    def validate(self, flow: OpFlowTransform) -> float:
+        """The held-out likelihood cannot see where the flow sends latents that no example has."""
+        if not flow(self.stressed).abs().max() <= self.bound:
+            return math.inf
+        return float(self.loss(0.0, flow, self.unseen[: len(self.stressed)]))
+
+    def report(self, flow: OpFlowTransform) -> FitReport:
+        """`flow`, from white noise, beside a Gaussian that learns from the same noisy examples."""
+        examples = self.examples
+        values = self.loc + self.scale * self.noisy(self.standard(examples.values))
+        noise = (examples.noise * self.squeeze).clamp(max=MIN_NOISE)
+        gaussian = Standard(replace(examples, values=values, noise=noise)).gaussian()
+        with torch.no_grad():
+            functions = copy.deepcopy(nn.Sequential(*self.to_data())).double()(self.unseen.double())
+            ours, theirs = (_log_density(own, functions) for own in (flow, gaussian))
+        return report_of(examples, ours / self.copies, theirs)
+
+
+def _units(examples: Examples) -> tuple[Tensor, Tensor, Tensor]:
+    """The mean and sd that the first batch would set an actnorm to, and how constants shrink it."""
+    by_channel = examples.values.unflatten(1, (examples.channel_count, -1))
+    loc = by_channel.mean((0, 2), dtype=torch.float64).repeat_interleave(examples.grid.size)
+    mean = examples.values.mean(0, dtype=torch.float64)
+    scale = (mean - loc).square().view(examples.channel_count, -1).mean(1)
+    scale = (scale.repeat_interleave(examples.grid.size) + examples.scale.square()).sqrt()
+    # At a constant, the way back to the data's units squeezes whatever the flow makes.
+    squeeze = (SQUEEZE * examples.noise).clamp(max=1).where(~examples.atoms.varies, 1)
+    return mean.lerp(loc, squeeze), scale * squeeze, squeeze
 
 
 def _log_density(flow: OpFlowTransform, functions: Tensor) -> Tensor:
