@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 MAX_RHAT = 1.01
+MAX_INDEPENDENT = 32  # Neighbouring values move together, so more than these earn no more slack.
 MAX_BETWEEN, MAX_STILL = 1 / 3, 0.01
 MIN_DRIFT, MIN_DIVERGING = 0.05, 0.005  # Less does no harm, even where it is beyond chance.
 FALSE_ALARMS = 0.01
@@ -75,6 +76,7 @@ class Shortfalls(NamedTuple):
 def max_rhat(ess: float, chains: int, count: int) -> float:
     """The worst R-hat that `count` values with this ESS show by chance, and at least 1.01."""
     # R-hat² - 1 is about χ² / ESS, whose quantile is Wilson and Hilferty's.
+    count = min(count, MAX_INDEPENDENT)
     freedom, z = 2 * chains - 1, NormalDist().inv_cdf(count / (count + 1))
     chi_square = freedom * (1 - 2 / (9 * freedom) + z * math.sqrt(2 / (9 * freedom))) ** 3
     return max(MAX_RHAT, math.sqrt(1 + chi_square / ess))

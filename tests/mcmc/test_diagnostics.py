@@ -6,7 +6,7 @@ import pytest
 import torch
 import xarray as xr
 
-from pyro_opflow.mcmc.diagnostics import diagnose
+from pyro_opflow.mcmc.diagnostics import diagnose, max_rhat
 
 CHAINS, ESS = 4, 400
 
@@ -26,6 +26,11 @@ def failing(draws, diverging=None):
 def passes_the_usual_tests(draws):
     figures = figures_of(draws)
     return figures.rhat.max() < 1.01 and figures.ess.min() > ESS
+
+
+@pytest.mark.parametrize("count", [1, 128, 65_536])
+def test_no_count_of_values_excuses_an_r_hat_above_1_02(count):
+    assert 1.01 <= max_rhat(ESS, CHAINS, count) < 1.02
 
 
 def test_r_hat_and_ess_agree_with_arviz():
