@@ -34,6 +34,12 @@ class Coupling(Layer):
         x, log_slopes = Spline(self.conditioner(y.gather(-1, source))).inverse(y.gather(-1, target))
         return y.scatter(-1, target, x), log_slopes.sum(-1)
 
+    def scored(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        source, target = self._positions(x)
+        spline = Spline(self.conditioner(x.gather(-1, source)))
+        bent = spline(x.gather(-1, target))
+        return x.scatter(-1, target, bent), spline.inverse(bent)[1].sum(-1)
+
     def on(self, move: Resampling) -> Layer:
         """A conditioner that knows its grid, as an operator's does, has an `on` of its own."""
         if not hasattr(self.conditioner, "on"):

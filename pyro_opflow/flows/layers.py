@@ -20,6 +20,11 @@ class Layer(nn.Module):
         """From data to latent, and the log-determinant of that."""
         raise NotImplementedError
 
+    def scored(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """From latent to data, and the log-determinant of the way back."""
+        y = self(x)
+        return y, self.inverse(y)[1]
+
     def free(self, y: Tensor) -> Tensor:
         """The inverse alone, for data. A layer with limits first moves the data inside them."""
         return self.inverse(y)[0]

@@ -92,13 +92,20 @@ class OpFlowTransform(TransformModule):
 
     def pull(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """From data to latent, and the log-determinant of that, in one pass."""
+        return self._scan(y, inverse=True)
+
+    def scored(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """`push`, and the log-determinant of the way back. Each network runs only once."""
+        return self._scan(x, inverse=False)
+
+    def _scan(self, y: Tensor, inverse: bool) -> tuple[Tensor, Tensor]:
         if not y.numel():
             return y, y.flatten(-len(self.shape)).sum(-1)
         parts, totals = [], []
         for layers, flat in self._parts(y):
             total = flat.new_zeros(flat.shape[:-1])
-            for layer in reversed(layers):
-                flat, log_det = layer.inverse(flat)
+            for layer in reversed(layers) if inverse else layers:
+                flat, log_det = layer.inverse(flat) if inverse else layer.scored(flat)
                 total = total + log_det
             parts.append(flat)
             totals.append(total)

@@ -46,5 +46,6 @@ class PairedOpFlow(OpFlow):
         pair = torch.stack(pair, -self.grid.ndim - 1).to(self.device, self.dtype)
         return self._density(*self.flow.pull(pair))
 
-    def log_prob_at(self, white: Tensor, packed: Tensor | None = None) -> Tensor:
-        return self._density(white, self.flow.pull(self.flow.push(white))[1])
+    def scored(self, white: Tensor) -> tuple[Tensor, Tensor]:
+        pair, density = super().scored(white)
+        return pair.select(-self.grid.ndim - 1, 0), density

@@ -103,7 +103,7 @@ class LogJoint(Replay):
         free = self.point.held.get(name)
         if free is None:
             self.white[name] = self.to_white(name, site)
-            free = site.from_white(self.white[name])
+            free = self.from_white(name, site)
         value = msg["value"] = site.bijection(free)
         self.free[name], self.values[name] = free, value
         if name in self.white:
@@ -112,6 +112,9 @@ class LogJoint(Replay):
             terms = self.log_prob(msg, value), -site.prior.log_prob(value)
             self.add(name, *map(self.tempered, terms))
         return value
+
+    def from_white(self, name: str, site: Any) -> Tensor:
+        return site.from_white(self.white[name])
 
     def given(self, msg: Any) -> None:
         self.values[msg["name"]] = msg["value"]
@@ -166,9 +169,16 @@ class LogDensity(LogJoint):
         self.terms = [(other, term) for other, term in self.terms if other != name]
         return white
 
+    def from_white(self, name: str, site: Any) -> Tensor:
+        if not isinstance(site, FunctionSite):
+            return super().from_white(name, site)
+        free, density = site.prior.scored(self.white[name])
+        self.add(name, density)
+        return free
+
     def prior_terms(self, msg: Any, site: Any) -> list[Tensor]:
         if isinstance(site, FunctionSite):
-            return [site.prior.log_prob_at(self.white[msg["name"]], self.free[msg["name"]])]
+            return []
         value = msg["value"]
         return [score(site.prior, value) if site.is_exact else self.log_prob(msg, value)]
 

@@ -127,12 +127,10 @@ class FunctionPrior:
         has_gaps = self.flatten(value).isnan().any(-1)
         return density.where(self.support.check(value) | has_gaps, -torch.inf)  # type: ignore[attr-defined]
 
-    def log_prob_at(self, white: Tensor, packed: Tensor | None = None) -> Tensor:
-        """The log density of ``from_white(white)``, without the rounding of the inverse map.
-
-        :param packed: ``push(white)``, if it is at hand.
-        """
-        return self._density(white, self.pull(self.push(white) if packed is None else packed)[1])
+    def scored(self, white: Tensor) -> tuple[Tensor, Tensor]:
+        """``push(white)`` and its log density, without the rounding of the inverse map."""
+        packed = self.push(white)
+        return packed, self._density(white, self.pull(packed)[1])
 
     def _density(self, white: Tensor, log_det: Tensor) -> Tensor:
         density = log_det + white_log_prob(white, len(self.white_shape))

@@ -284,6 +284,10 @@ class OpFlow(FunctionPrior, TransformedDistribution):  # type: ignore[misc]
     def pull(self, packed: Tensor) -> tuple[Tensor, Tensor]:
         return self.flow.pull(packed)
 
+    def scored(self, white: Tensor) -> tuple[Tensor, Tensor]:
+        packed, log_det = self.flow.scored(white)
+        return packed, self._density(white, log_det)
+
     def expand(self, batch_shape: Sequence[int], _instance: Any = None) -> Self:
         new = copy.copy(self)
         new.base_dist = self.base_dist.expand(batch_shape)

@@ -89,6 +89,9 @@ def test_every_flow_inverts_and_has_autograds_log_determinant(flow, tmp_path):
     torch.testing.assert_close(transform.log_abs_det_jacobian(latent, u)[0, 0], log_det)
     torch.testing.assert_close(flow.log_prob(u), TransformedDistribution.log_prob(flow, u))
     torch.testing.assert_close(torch.vmap(flow.from_white)(latent), flow.from_white(latent))
+    drawn, density = flow.scored(latent / 2)
+    torch.testing.assert_close(drawn, flow.from_white(latent / 2))
+    torch.testing.assert_close(density, flow.log_prob(drawn), atol=1e-5, rtol=1e-6)
     assert flow.support.check(biject_to(flow.support)(torch.randn_like(u))).all()
 
     flow.save(tmp_path / "prior")

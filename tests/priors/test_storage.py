@@ -91,7 +91,7 @@ def test_a_prior_of_format_version_1_opens_whole(name):
     white = torch.arange(prior.white_shape.numel()).sin().view(prior.white_shape)
     with np.load(SAVED / "version_1_values.npz") as expected:
         np.testing.assert_allclose(prior.from_white(white), expected[name], atol=1e-4)
-        np.testing.assert_allclose(prior.log_prob_at(white), expected[f"{name}_density"], atol=0.01)
+        np.testing.assert_allclose(prior.scored(white)[1], expected[f"{name}_density"], atol=0.01)
         missed = prior.residual(prior.grid.points[:2].mean(0, keepdim=True)).stddev
         np.testing.assert_allclose(missed, expected[f"{name}_residual"], rtol=1e-4)
     assert prior.report.trained_on == 51
@@ -103,9 +103,7 @@ def test_a_version_1_prior_keeps_its_clock_its_channels_and_its_limits(tmp_path)
         white = torch.arange(8).sin().view(2, 4)
         with np.load(SAVED / "version_1_values.npz") as expected:
             np.testing.assert_allclose(prior.from_white(white), expected["clock"], atol=1e-4)
-            np.testing.assert_allclose(
-                prior.log_prob_at(white), expected["clock_density"], atol=0.01
-            )
+            np.testing.assert_allclose(prior.scored(white)[1], expected["clock_density"], atol=0.01)
             np.testing.assert_allclose(
                 prior.residual(["07:30"]).stddev, expected["clock_residual"], rtol=1e-4
             )
@@ -125,7 +123,7 @@ def test_a_prior_of_format_version_2_opens_whole(name):
     white = torch.arange(prior.white_shape.numel()).sin().view(prior.white_shape)
     with np.load(SAVED / "version_2_values.npz") as expected:
         np.testing.assert_allclose(prior.from_white(white), expected[name], atol=1e-4)
-        np.testing.assert_allclose(prior.log_prob_at(white), expected[f"{name}_density"], atol=0.01)
+        np.testing.assert_allclose(prior.scored(white)[1], expected[f"{name}_density"], atol=0.01)
 
 
 def test_a_file_outlives_the_names_of_classes(learned, saved):
