@@ -50,7 +50,8 @@ def among(dim: Dim, points: Points) -> np.ndarray | None:
     if dim.labels is not None and (has_labels(points) or len(dim.labels) != points.size):
         raise ValueError(
             f"the data's labels {brief(dim.labels)} are not those of the points, "
-            f"{brief(points.labels)}. To go by position, pass bare values"
+            f"{brief(points.labels)}. A table's index labels its Points, so try set_index. To go "
+            "by position, pass bare values"
         )
     return None
 

@@ -19,7 +19,8 @@ from pyro_opflow.domains.interpolation import Stencil, nearest, scattered
 from pyro_opflow.domains.sizes import check_size
 
 SAME = 2**-22  # Of the extent: points that are closer are one.
-MISSPELT_NUMBER = r"-?\d+[.,]\d+\D*"  # Such as 1,5 or 52.5N: a coordinate, which is refused.
+# Text such as 1,5 or 52N starts like a number. It is a coordinate, and is refused as one.
+NUMERAL = re.compile(r"\s*[-+\N{MINUS SIGN}]?\.?\d")
 ID = re.compile(
     r"(.*[\W_])?id|code|(station|stn|site|sensor)[\W_]?(id|code|no|number)?", re.IGNORECASE
 )
@@ -149,15 +150,25 @@ def _labelled(table: pd.DataFrame) -> pd.DataFrame:
         for name, own in table.items()
         if own.notna().any()
         and pd.to_numeric(own, errors="coerce").isna().all()
-        and not own.astype(str).str.fullmatch(MISSPELT_NUMBER).all()
+        and not all(NUMERAL.match(str(text)) for text in own.dropna())
     ]
     if not (others := list(dict.fromkeys(ids + texts))) or len(others) == table.shape[1]:
         return table
     index = table.index
     if index.name is None and index.dtype.kind == "i":
         # Numbers that remain from a filter give way to ids, but may be ids beside mere names.
-        choices = others if index.equals(pd.RangeIndex(len(index))) else ids
-        if names := [name for name in choices if table[name].is_unique] or ids:
+        choices = others if ids or index.equals(pd.RangeIndex(len(index))) else []
+        names = [name for name in choices if table[name].is_unique]
+        if len(rivals := [name for name in names if name in ids]) > 1:
+            raise ValueError(
+                f"the columns {rivals} could each label the points: choose one with set_index"
+            )
+        if ids and not names:
+            raise ValueError(
+                f"the column {ids[0]!r} cannot label the points, as its values repeat: drop it, or "
+                "choose other labels with set_index"
+            )
+        if names:
             table = table.set_index(names[0], drop=False)
     return table.drop(columns=others)
 

@@ -230,8 +230,21 @@ def test_a_column_of_ids_labels_the_points(sphere, name, ids):
     assert prior.grid.names == ("lat", "lon")
     result = opflow.impute(prior, pd.DataFrame([[0.1, 0.2, 0.3]], columns=sorted(ids)), **QUIET)
     np.testing.assert_allclose(result.posterior["u"][0, 0, 0], [0.3, 0.1, 0.2], atol=1e-6)
-    with pytest.raises(ValueError, match="two points have the label 7"):
+    with pytest.raises(ValueError, match="'id' cannot label the points, as its values repeat"):
         opflow.Points(table[["lat", "lon"]].assign(id=[7, 7, 8]), sphere)
+
+
+def test_a_table_with_two_columns_of_ids_needs_one_to_be_chosen():
+    table = pd.DataFrame({"id": [1, 2, 3], "station_id": [3, 1, 2], "x": [0, 1, 2]})
+    with pytest.raises(ValueError, match=r"\['id', 'station_id'\] could each label"):
+        opflow.Points(table)
+    points = opflow.Points(table.set_index("station_id"))
+    assert list(points.labels) == [3, 1, 2] and points.names == ("x",)
+
+
+def test_a_filtered_table_with_repeated_ids_is_labelled_by_its_names():
+    table = pd.DataFrame({"name": list("abcd"), "state_id": [1, 1, 2, 2], "x": [0, 1, 2, 3]})
+    assert list(opflow.Points(table[table.name != "b"]).labels) == list("acd")
 
 
 def test_a_longitude_that_is_counted_the_other_way_gets_a_hint():
