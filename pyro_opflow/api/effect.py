@@ -89,11 +89,13 @@ def effect(
     examples = prior.report.trained_on + prior.report.held_out if prior.report else len(rows)
     precision = _precision(response, place)
     base, base_features = drawn(settings[0])
+    # Draws have no measurement noise, but the examples had.
+    noise = base.new_tensor(prior.noise or [0.0]).view(-1, *[1] * (len(prior.event_shape) - 1))
     means, errors = [0 * base[0, 0]], [0 * base[0, 0]]
     weights = rows.new_tensor([1, -1]).repeat_interleave(len(rows))[None] / len(rows)
     for draws, features in map(drawn, settings[1:]):
         both, change = torch.cat([features, base_features]), draws - base
-        spread = (
+        spread = noise.square() + (
             (draws.var(0) + base.var(0)).mean(0) / 2 / (1 + response.regression(both)[1].mean())
         )
         variance = response.regression.variance_of(both, weights)

@@ -220,6 +220,14 @@ def test_an_effect_has_the_standard_error_of_a_difference_of_means(untrained):
     assert len(effect.plot().axes) == 1
 
 
+def test_an_effects_standard_error_counts_the_examples_noise(untrained):
+    treated, noise = np.arange(200) % 2, np.random.default_rng(1).normal(0, 0.5, (200, 12))
+    curves = np.outer(treated, ARCH) + 0.5 * gp_draws(200, AXIS, 3.0) + noise
+    prior = opflow.fit(curves, covariates={"treated": treated > 0}, noise=0.5, **QUIET)
+    error = (2 * (0.5**2 + 0.5**2) / 100) ** 0.5
+    np.testing.assert_allclose(opflow.effect(prior, "treated").error[1], error, rtol=0.2)
+
+
 def test_the_effect_of_a_number_on_fields(untrained):
     doses, grid = np.random.default_rng(0).normal(size=200), opflow.Grid((4, 3))
     fields = (np.outer(doses, ARCH) + 0.2 * gp_draws(200, AXIS, 3.0)).reshape(-1, 4, 3)
