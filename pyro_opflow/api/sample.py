@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pyro_opflow.api.results import Groups, container, groups_of, resume
 from pyro_opflow.mcmc.settings import Sampler
@@ -54,7 +55,9 @@ def bind(
 
 
 def _ordinary(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) and value.is_inference() else value
+    if not any(isinstance(leaf, Tensor) and leaf.is_inference() for leaf in tree_leaves(value)):
+        return value
+    return tree_map_only(Tensor, Tensor.clone, value)
 
 
 def checked(sampler: Any) -> Sampler:

@@ -76,19 +76,19 @@ def test_inference_mode_changes_nothing(untrained, light, tmp_path):
 
 
 def test_a_models_arguments_may_be_made_in_inference_mode():
-    def line(x):
+    def line(x, data):
         slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
-        pyro.sample("y", dist.Normal(slope * x, 1.0), obs=torch.tensor(5.0))
+        pyro.sample("y", dist.Normal(slope * x * data["gain"], 1.0), obs=torch.tensor(5.0))
 
     with torch.inference_mode():
-        found = opflow.find_map(line, torch.tensor(2.0), **QUIET)
+        found = opflow.find_map(line, torch.tensor(4.0), {"gain": torch.tensor(0.5)}, **QUIET)
     assert float(found["slope"]) == pytest.approx(2, abs=1e-3)
 
 
-@pytest.mark.parametrize("texts", [["1,5", "2,5"], ["52.5N", "48.9N"]])
-def test_a_coordinate_that_is_written_as_text_is_not_taken_for_labels(texts):
-    with pytest.raises((ValueError, TypeError), match=texts[0]):
-        opflow.Points(pd.DataFrame({"x": [0, 1], "y": texts}))
+@pytest.mark.parametrize("text", ["{},5", "{}.5N", "{}N", "{}°31N", "{} m", "1,23{}.5", "\u2212{}"])
+def test_a_coordinate_that_is_written_as_text_is_not_taken_for_labels(text):
+    with pytest.raises((ValueError, TypeError), match=text.format(1)):
+        opflow.Points(pd.DataFrame({"x": [0, 1, 2], "y": [text.format(1), None, text.format(2)]}))
 
 
 @pytest.mark.parametrize("kind", [AutoNormal, AutoDelta])
