@@ -18,6 +18,7 @@ from pyro_opflow.domains.domain import Domain
 from pyro_opflow.flows.flow import Flow
 from pyro_opflow.flows.transition import Transition
 from pyro_opflow.paper.blocks import latent_for
+from pyro_opflow.paper.edges import with_edges
 from pyro_opflow.paper.paired import PairedOpFlow
 from pyro_opflow.paper.partitions import check_even
 from pyro_opflow.paper.settings import PaperFlow
@@ -135,7 +136,8 @@ def fit(
             bar.update(min(max(done, spent, bar.n), 1.0) - bar.n)
 
         trainer.progress = Progress(show)
-        examples = prepare(source, dtype, warps=not paper)
+        ends = with_edges(source.limits, observations.nearest) if paper else source.limits
+        examples = prepare(source, ends, dtype, warps=not paper)
         latent = latent_for(examples, paper, paired)
         try:
             flow, report, transition = (

@@ -31,8 +31,6 @@ SQUEEZE = 10  # Times a constant's training noise, for what is one sd to the flo
 VALUES_PER_BATCH, VALIDATION_BATCHES, MAX_COMPARED = 8192, 8, 2**18
 # Draws from latents with STRESS times their sd must stay within BLOW_UP times the data's reach.
 STRESS, BLOW_UP = 1.2, 3.0
-RANGE_WEIGHT = 1.5  # Nats for each sd by which a drawn value leaves the examples' range.
-HOPELESS = 100.0  # From further out than this, a draw's gradient may overflow.
 
 
 def learn_blocks(
@@ -47,7 +45,7 @@ def learn_blocks(
             ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate, recipe.warm_up / total),
             ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10, 1.0),
         ):
-            loss = partial(task.penalised_loss, weight)
+            loss = partial(task.loss, weight)
             objective = Objective(
                 name, loss, task.batches, task.validate, steps, rate, WEIGHT_DECAY, share, Soap
             )
@@ -83,8 +81,6 @@ class _Task:
         white = torch.randn(VALIDATION_BATCHES * self.batch_size, size).to(held_out)
         self.stressed = STRESS * self.colour(white)
         self.bound = BLOW_UP * max(self.training.abs().max(), self.stressed.abs().max())
-        low, high = self.training.unflatten(1, (examples.channel_count, -1)).aminmax(dim=2)
-        self.span = low.amin(0)[:, None], high.amax(0)[:, None]
 
     def standard(self, values: Tensor) -> Tensor:
         return ((values - self.loc) / self.scale).to(self.examples.dtype)
@@ -101,30 +97,23 @@ class _Task:
         return functions + self.recipe.noise * self.colour(torch.randn_like(functions))
 
     def batches(self, count: int) -> Iterator[Batch]:
-        """Noisy examples, and as many latent draws."""
         wanted, more = (count, self.batch_size, self.copies), self.examples.more
         values = self.standard(more(math.prod(wanted))[0]) if more else self.training
         for rows in torch.randint(len(values), wanted, device=values.device):
-            functions = self.noisy(values[rows].view(-1, self.size))
-            yield [functions, self.colour(torch.randn_like(functions))]
+            yield [self.noisy(values[rows].view(-1, self.size))]
 
-    def loss(self, weight: float, flow: OpFlowTransform, functions: Tensor) -> Tensor:
+    def loss(self, weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
         """In nats per value, with the Wasserstein term at this `weight`."""
-        latents, log_det = flow.pull(functions)
+        latents, log_det = flow.pull(batch[0])
         white, whitening = self.colour.inverse(latents)
         total = -(white_log_prob(white) + whitening + log_det).mean()
         return (total + (weight and weight * wasserstein_term(latents, self.colour))) / self.size
-
-    def penalised_loss(self, weight: float, flow: OpFlowTransform, batch: Batch) -> Tensor:
-        # Couplings between channels could keep to the range only by shrinking every draw.
-        strays = self.recipe.partition == "domain" and range_term(flow, batch[1], *self.span)
-        return self.loss(weight, flow, batch[0]) + RANGE_WEIGHT * strays
 
     def validate(self, flow: OpFlowTransform) -> float:
         """The held-out likelihood cannot see where the flow sends latents that no example has."""
         if not flow(self.stressed).abs().max() <= self.bound:
             return math.inf
-        return float(self.loss(0.0, flow, self.unseen[: len(self.stressed)]))
+        return float(self.loss(0.0, flow, [self.unseen[: len(self.stressed)]]))
 
     def report(self, flow: OpFlowTransform) -> FitReport:
         """`flow`, from white noise, beside a Gaussian that learns from the same noisy examples."""
@@ -153,18 +142,6 @@ def _units(examples: Examples) -> tuple[Tensor, Tensor, Tensor]:
 def _log_density(flow: OpFlowTransform, functions: Tensor) -> Tensor:
     white, log_det = copy.deepcopy(flow).double().pull(functions.view(-1, *flow.shape))
     return white_log_prob(white, len(flow.shape)) + log_det
-
-
-def range_term(flow: OpFlowTransform, latents: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    """How far the values that `latents` give lie outside each channel's range, on average."""
-
-    def excess(own: Tensor) -> Tensor:
-        values = flow(own).unflatten(1, (len(low), own.shape[1] // len(low)))
-        return (values - values.clamp(low, high)).abs().mean((1, 2))
-
-    with torch.no_grad():  # Few draws stray, and only those need a gradient.
-        found = excess(latents)
-    return excess(latents[(found > 0) & (found < HOPELESS)]).sum() / len(latents)
 
 
 def wasserstein_term(latents: Tensor, colour: Colour) -> Tensor:

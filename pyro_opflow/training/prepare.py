@@ -27,13 +27,13 @@ from pyro_opflow.training.warping import (
 )
 
 
-def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
+def prepare(source: Source, limits: np.ndarray, dtype: torch.dtype, warps: bool) -> Examples:
     """If it `warps`, channels such as rain are mapped to normal scores."""
     groups = None if source.groups is None else source.groups[source.rows]
     order, kinds = arranged(source.observations.nearest, groups)
     observations, held_out = source.observations.select(order), hold_out(kinds)
     grid, known = observations.grid, observations.nearest
-    seen, atoms = ~known.isnan(), Atoms.of(known, source.limits)
+    seen, atoms = ~known.isnan(), Atoms.of(known, limits)
     counts = int((~held_out).sum()), int(held_out.sum()), int((~seen.any(0)).sum())
 
     covariates = pilot = None
@@ -60,10 +60,10 @@ def prepare(source: Source, dtype: torch.dtype, warps: bool) -> Examples:
         readings, error = completed(observations, source.noise, held_out, design)
     copies, varies = len(readings) // len(known), atoms.varies
     scale, noise = scale_and_noise(readings, grid, varies, dtype)
-    confine = _limited(Confine, source.limits, scale * noise)
+    confine = _limited(Confine, limits, scale * noise)
     values = freed(readings, confine)
     skew = (SERIES_SKEW if source.links else MIN_SKEW) if warps else None
-    saturate = _limited(Saturate, _shown(values, atoms, source.limits, skew), scale * noise / 3)
+    saturate = _limited(Saturate, _shown(values, atoms, limits, skew), scale * noise / 3)
     values, output = freed(values, saturate), saturate + confine
     warp = warp_for(values, grid, varies, dtype, skew) if skew else None
     if warp:

@@ -28,9 +28,10 @@ import pyro_opflow as opflow
 from pyro_opflow import PaperFlow, Sampler, parts
 from pyro_opflow.flows.layers import Colour
 from pyro_opflow.paper.blocks import blocks
+from pyro_opflow.paper.edges import with_edges
 from pyro_opflow.paper.partitions import MixChannels
 from pyro_opflow.paper.soap import Soap
-from pyro_opflow.paper.training import range_term, wasserstein_term
+from pyro_opflow.paper.training import wasserstein_term
 
 DATA = 5 + 3 * gp_draws(2000, HOURS.coords[0], 6.0)
 
@@ -74,7 +75,6 @@ def test_a_flow_whose_draws_blow_up_is_never_returned(monkeypatch):
             rare = (x[:, :1].abs().amax(-1, keepdim=True) > 3.5).expand(-1, 1, 12)
             return torch.cat([1e4 * rare * self.log_scale.detach(), self.log_scale + 0 * rare], 1)
 
-    monkeypatch.setattr("pyro_opflow.paper.training.RANGE_WEIGHT", 0.0)
     data = np.random.default_rng(0).uniform(-1, 1, (300, 12))
     recipe = PaperFlow("domain", 2, operator=Wild, lengthscale=0.3, warm_up=50, fine_tuning=0)
     with pytest.warns(UserWarning, match="never improved"):
@@ -187,6 +187,7 @@ def test_a_paired_prior_draws_one_function_and_names_its_density(paired, tmp_pat
     assert trace.nodes["u"]["value"].shape == (12,) and trace.log_prob_sum().isfinite()
 
 
+@pytest.mark.slow
 def test_a_paired_prior_regresses_one_function(paired):
     x, y = torch.tensor([2.0, 8.0]), torch.tensor([0.5, 1.4])
     draws = paired.sample((60_000,))
@@ -215,13 +216,29 @@ def test_the_wasserstein_term_is_the_papers_formula_without_its_bias():
     torch.testing.assert_close(*(torch.autograd.grad(term, batch)[0] for term in (ours, plain)))
 
 
-def test_the_range_term_is_the_mean_excess_over_each_channels_range():
-    layer = parts.ActNorm(2)
-    latents = torch.tensor([[0.0, 1.5, -3, 0], [0, 0, 1.5, 0], [torch.inf, 0, 0, 0]])
-    high = torch.tensor([[1.0], [2.0]])
-    term = range_term(opflow.OpFlowTransform([4], [layer]), latents, -high, high)
-    assert term.item() == pytest.approx((0.5 + 1) / 12)
-    assert (12 * torch.autograd.grad(term, layer.shift)[0]).flatten().tolist() == [1, -1]
+@pytest.mark.parametrize("count", [1000, 10_000])
+def test_a_bound_is_found_where_examples_crowd_against_it_and_never_in_a_tail(count):
+    rng, none = np.random.default_rng(0), np.tile([-np.inf, np.inf], (3, 1))
+    for _ in range(20):
+        normal, heavy = rng.normal(size=(count, 4)), rng.standard_t(3, size=(count, 4))
+        values = np.hstack([normal, heavy, -abs(normal)])
+        values[0, ::4] = np.nan
+        expected = np.r_[none[:2], [[-np.inf, np.nanmax(values[:, 8:])]]]
+        np.testing.assert_array_equal(with_edges(none, torch.tensor(values)), expected)
+    assert np.isinf(with_edges(none, torch.tensor(values[:900]))).all()
+    stated = np.tile([-np.inf, 99.0], (3, 1))
+    np.testing.assert_array_equal(with_edges(stated, torch.tensor(values)), stated)
+
+
+@pytest.mark.parametrize("partition", ["domain", "codomain"])
+def test_the_draws_of_a_truncated_process_stay_within_its_bounds(partition):
+    curves = gp_draws(3000, HOURS.coords[0], 6.0)
+    curves = curves[abs(curves).max(1) < 1.2]
+    prior = opflow.fit(
+        curves, partition=opflow.PaperFlow(partition, 2, warm_up=0, fine_tuning=0), **QUIET
+    )
+    np.testing.assert_allclose(prior.limits, [[-1.2, 1.2]], atol=0.01)
+    assert prior.sample((2000,)).abs().max() <= 1.2
 
 
 def test_f2id_is_the_closed_form(gp):

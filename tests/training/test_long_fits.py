@@ -190,6 +190,7 @@ class Archive(Dataset):
         return self.values[row]
 
 
+@pytest.mark.slow
 def test_a_larger_one_streams_and_keeps_held_out_groups_apart(monkeypatch):
     monkeypatch.setattr(stream, "RESIDENT_VALUES", 300 * 12)
     archive, groups = Archive(regimes(3000)), np.arange(3000) // 150
@@ -206,7 +207,7 @@ def test_a_larger_one_streams_and_keeps_held_out_groups_apart(monkeypatch):
 def test_a_stream_holds_no_copy_of_a_held_out_example(monkeypatch):
     monkeypatch.setattr(stream, "RESIDENT_VALUES", 200 * 3)
     source = Source(Archive(np.tile(DATA, (3, 1))), None, None, None, 0)
-    examples = prepare(source, torch.float32, warps=True)
+    examples = prepare(source, source.limits, torch.float32, warps=True)
     fresh, held_out = examples.more(150)[0], examples.values[examples.held_out]
     assert 100 < len(fresh) < 150 and not torch.isin(fresh[:, 0], held_out[:, 0]).any()
     prior = opflow.fit(Archive(DATA), partition=SMALL, **QUIET)
