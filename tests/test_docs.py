@@ -22,10 +22,9 @@ from pyro_opflow.training.loop import Trainer
 from pyro_opflow.transport import gaps as gap_transport
 
 ROOT = Path(__file__).parent.parent
-PAGES = [
-    ROOT / "README.md",
-    *sorted(ROOT.glob("docs/*.md")),
-    *sorted(ROOT.glob("tutorials/*.ipynb")),
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = [
+    pytest.param(path, marks=pytest.mark.slow) for path in sorted(ROOT.glob("tutorials/*.ipynb"))
 ]
 
 pytestmark = pytest.mark.filterwarnings("ignore::pyro_opflow.ConvergenceWarning")
@@ -74,7 +73,7 @@ def reduced(monkeypatch, tmp_path):
     plt.close("all")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if code_of(p)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(code_of, PAGES), *TUTORIALS], ids=lambda page: page.stem)
 def test_every_example_runs(page):
     names = {"__name__": "example"}
     for code in code_of(page):

@@ -125,6 +125,7 @@ def test_bad_archives_are_refused(gp, data, noise, cause):
         opflow.impute(gp, data, noise=noise, **QUIET)
 
 
+@pytest.mark.slow
 def test_a_check_finds_what_the_flow_gains_and_what_a_wrong_prior_loses(learned, gp):
     unseen = gappy(regimes(80, seed=20), 0.1)
     good = opflow.check(learned, unseen, readings=3, **QUIET)
@@ -134,6 +135,7 @@ def test_a_check_finds_what_the_flow_gains_and_what_a_wrong_prior_loses(learned,
     assert smooth.ratio == pytest.approx(1, abs=0.03) and smooth.coverage < 0.85
 
 
+@pytest.mark.slow
 def test_a_check_hides_the_gaps_that_it_is_given(gp):
     data, gaps = gp.sample((200,)), np.arange(12) > 2
     found = opflow.check(gp, data, gaps=np.stack([gaps, 0 * gaps]), noise=0.3, **QUIET)

@@ -233,6 +233,7 @@ def test_a_failure_while_the_result_is_built_keeps_the_draws(fault):
     assert_posterior(result.posterior["a"], 0.5, 0.5**0.5)
 
 
+@pytest.mark.slow
 def test_threads_get_what_they_would_one_after_another(gp):
     def job(seed):
         result = opflow.sample(readings_model, gp, y=seed * Y, seed=seed, progress=False)
@@ -267,6 +268,7 @@ def test_calibration_passes_on_a_learned_prior(learned):
 
 
 @pytest.mark.parametrize(("temperature", "right"), [(1, True), (25, False)])
+@pytest.mark.slow
 def test_calibration_tells_a_right_sampler_from_a_wrong_one(temperature, right):
     def model():
         a = pyro.sample("a", dist.Normal(0.0, 1.0))

@@ -107,6 +107,7 @@ def test_examples_that_lack_a_value_leave_both_spreads_right(untrained):
     np.testing.assert_allclose(spreads, [3, 0.3], rtol=0.3)
 
 
+@pytest.mark.slow
 def test_a_plate_of_subjects_has_a_transport_map_and_the_right_posterior(prior):
     given, y = prior.given(ROWS, idle=0.0), torch.tensor([-0.8, 1.0, 0.4])
 
@@ -268,6 +269,7 @@ def test_a_prior_is_saved_with_or_without_its_covariates(prior, tmp_path):
         torch.testing.assert_close(loaded.log_prob(u), given.log_prob(u))
 
 
+@pytest.mark.slow
 def test_a_stream_keeps_each_function_with_its_row(monkeypatch, brief):
     monkeypatch.setattr(stream, "RESIDENT_VALUES", 400 * 12)
     curves, facts = trial(2000)

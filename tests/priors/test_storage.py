@@ -132,6 +132,7 @@ def test_a_file_outlives_the_names_of_classes(learned, saved):
             assert type(module).__name__.encode() not in saved.read_bytes()
 
 
+@pytest.mark.slow
 def test_a_save_that_is_killed_half_way_leaves_the_old_file(tmp_path):
     path, before = tmp_path / "prior", (SAVED / "version_1_levels.prior").read_bytes()
     path.write_bytes(before)

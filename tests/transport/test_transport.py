@@ -88,6 +88,7 @@ def test_a_steered_run_resumes_in_its_own_coordinates(learned):
     np.testing.assert_allclose(sampling.structure.unpack(run.state.values[0])["u"], last, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_prior_chosen_by_a_latent_value_is_not_taken_for_fixed(learned):
     other = learned.to(torch.float32)
     other.transform.layers[-1].loc += 100
