@@ -23,7 +23,8 @@ class PaperFlow:
         likeliest for the data.
     :param nu: The latent's smoothness: by default 0.5. Couplings between channels cannot change a
         function's smoothness, so the codomain partition takes the likeliest, up to 1.5.
-    :param warm_up: The most steps with the Wasserstein term, of weight `wasserstein`.
+    :param warm_up: The most steps with the Wasserstein term, of weight `wasserstein`. By default
+        1,600 for a curve, and otherwise 2,400, as a batch then holds fewer functions.
     :param fine_tuning: The most steps without it, at a tenth of the learning `rate`.
     :param batch: By default 32 functions, and down to 8 on large grids.
     :param noise: The sd of the latent draw that is added to each example, in the data's sd.
@@ -36,7 +37,7 @@ class PaperFlow:
     operator: Callable[[int, int], nn.Module] | None = None
     lengthscale: float | None = None
     nu: float | None = None
-    warm_up: int = 1600
+    warm_up: int | None = None
     fine_tuning: int = 200
     batch: int | None = None
     rate: float = 5e-3

@@ -27,6 +27,7 @@ from pyro_opflow.training.scaling import MIN_NOISE
 from pyro_opflow.training.standard import Standard
 
 WEIGHT_DECAY = 1e-4
+CURVE_STEPS, FIELD_STEPS = 1600, 2400
 SQUEEZE = 10  # Times a constant's training noise, for what is one sd to the flow.
 VALUES_PER_BATCH, VALIDATION_BATCHES, MAX_COMPARED = 8192, 8, 2**18
 # Draws from latents with STRESS times their sd must stay within BLOW_UP times the data's reach.
@@ -39,10 +40,12 @@ def learn_blocks(
     """The map from `latent` to data. If it has twice the data's channels, they make pairs."""
     task = _Task(examples, latent, recipe)
     flow = OpFlowTransform([task.size], blocks(recipe, latent)).to(task.unseen)
-    gains, total = 0, max(recipe.warm_up + recipe.fine_tuning, 1)
+    usual = CURVE_STEPS if examples.grid.ndim == 1 else FIELD_STEPS
+    warm_up = usual if recipe.warm_up is None else recipe.warm_up
+    gains, total = 0, max(warm_up + recipe.fine_tuning, 1)
     with trainer.interruptible():
         for name, weight, steps, rate, share in (
-            ("warm-up", recipe.wasserstein, recipe.warm_up, recipe.rate, recipe.warm_up / total),
+            ("warm-up", recipe.wasserstein, warm_up, recipe.rate, warm_up / total),
             ("fine-tuning", 0.0, recipe.fine_tuning, recipe.rate / 10, 1.0),
         ):
             loss = partial(task.loss, weight)
